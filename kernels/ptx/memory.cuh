@@ -1,0 +1,68 @@
+// Shared-memory addresses, whole-vector stores, and asynchronous copies from global to shared memory.
+#pragma once
+#include "common/basics.cuh"
+
+namespace ptx {
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// The launch's dynamic shared memory. With no static shared memory beside it, it starts on a 1,024-byte boundary.
+template <class Cell>
+DEVICE Cell* dynamic_shared() {
+  extern __shared__ __align__(1024) uint4 dynamic_shared_memory[];
+  return reinterpret_cast<Cell*>(dynamic_shared_memory);
+}
+
+// In PTX, so that the compiler cannot split a vector store.
+DEVICE void store_global(u8* to, u8 bits) { *to = bits; }
+DEVICE void store_global(u16* to, u16 bits) { asm volatile("st.global.b16 [%0], %1;" ::"l"(to), "h"(bits)); }
+DEVICE void store_global(u32* to, u32 bits) { asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(bits)); }
+DEVICE void store_global(uint2* to, uint2 bits) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(bits.x), "r"(bits.y));
+}
+DEVICE void store_global(uint4* to, uint4 bits) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z),
+               "r"(bits.w));
+}
+
+// Starts a copy of 4, 8 or 16 aligned bytes. Unless `real`, it reads nothing and writes zeros.
+// THROUGH_L1 suits data that a neighbour reads too; copies under 16 bytes always go that way.
+template <int BYTES, bool THROUGH_L1 = false>
+DEVICE void cp_async(void* to, const void* from, bool real = true) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+#if __CUDA_ARCH__ >= 800
+  if constexpr (THROUGH_L1 || BYTES < 16) {
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %3, 0; cp.async.ca.shared.global [%0], [%1], %2, p; }" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "n"(BYTES), "r"(u32(real)));
+  } else {
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(u32(real)));
+  }
+#else
+  *static_cast<Bits<BYTES>*>(to) = real ? *static_cast<const Bits<BYTES>*>(from) : Bits<BYTES>{};
+#endif
+}
+
+DEVICE void cp_async_commit() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;");
+#endif
+}
+
+// Waits until at most PENDING of this thread's committed groups are under way.
+template <int PENDING>
+DEVICE void cp_async_wait() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+DEVICE void cp_async_wait_all() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+}  // namespace ptx

@@ -1,0 +1,47 @@
+// The warp-wide tensor-core instructions of sm_80 and later.
+#pragma once
+#include "ptx/memory.cuh"
+
+namespace ptx {
+
+#define GPUPOOL_MMA(shape_and_types)                                                  \
+  asm volatile("mma.sync.aligned." shape_and_types                                    \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+
+// d += a b, as m16n8k16, or m16n8k8 for TF32: counted in 32-bit words the layouts are the same. With g = lane / 4 and
+// t = lane % 4, a's word 2k + h is word 4k + t of row 8h + g; bk is word 4k + t of column g; d[2h + e] is row 8h + g,
+// column 2t + e.
+template <Operand TYPE>
+DEVICE void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {
+  if constexpr (TYPE == Operand::F16) GPUPOOL_MMA("m16n8k16.row.col.f32.f16.f16");
+  if constexpr (TYPE == Operand::BF16) GPUPOOL_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  if constexpr (TYPE == Operand::TF32) GPUPOOL_MMA("m16n8k8.row.col.f32.tf32.tf32");
+}
+
+#undef GPUPOOL_MMA
+
+// Loads 8x8 matrices of 16-bit cells. Lane 8m + i points to row i of matrix m, which lands in register m.
+DEVICE void ldmatrix(const void* row, u32& m0, u32& m1) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(m0), "=r"(m1)
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+DEVICE void ldmatrix(const void* row, u32& m0, u32& m1, u32& m2, u32& m3) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m0), "=r"(m1), "=r"(m2), "=r"(m3)
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+DEVICE void ldmatrix_transposed(const void* row, u32& m0, u32& m1, u32& m2, u32& m3) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m0), "=r"(m1), "=r"(m2), "=r"(m3)
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+}  // namespace ptx
