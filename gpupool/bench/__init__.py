@@ -1,0 +1,1 @@
+"""The benchmarks behind `gpupool bench`."""

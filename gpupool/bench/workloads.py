@@ -1,0 +1,278 @@
+"""One description of a problem, for timing it, for planning it with no data, and for testing it at a small size."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import gpupool as gp
+
+Shape = tuple[int, ...]
+
+DTYPE_NAMES = {
+    "u8": "uint8",
+    "i16": "int16",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "tf32": "float32",
+    "f32": "float32",
+    "f64": "float64",
+}
+MISSING_SHARE = 0.01
+# A reduced size keeps its remainder by these, so that it has the alignment of the full one.
+SIZE_PERIOD = 8
+CHANNEL_PERIOD = 32
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One call. Its operands are always indexed channels-first, and `channels` gives their order in memory.
+
+    `op` is "conv", "conv_transpose", "max", "min", "avg", "sum", "adaptive_avg" or "adaptive_max"; an adaptive
+    pool's `kernel` is its output size. A `pool` means bias, ReLU, then that pool. `dtype` "tf32" is float32 with
+    `precision="tf32"`. A family that ends in "-train" is the forward pass and every gradient.
+
+    >>> workload = Workload("halve", "pool", "max", (1, 3, 8, 8), "f32", "last", kernel=2, stride=2)
+    >>> workload.function(*workload.arrays(), **workload.keywords).shape
+    (1, 3, 4, 4)
+    """
+
+    name: str
+    family: str
+    op: str
+    shape: Shape
+    dtype: str
+    channels: str
+    kernel: int | Shape
+    stride: int = 1
+    padding: int | Shape = 0
+    dilation: int = 1
+    filters: int = 0
+    groups: int = 1
+    padding_mode: str = "zeros"
+    nan_policy: str = "propagate"
+    pool: gp.Pool | None = None
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.shape) - 2
+
+    @property
+    def is_conv(self) -> bool:
+        """Whether the call takes a weight."""
+        return self.op.startswith("conv")
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether `kernel` is an output size."""
+        return self.op.startswith("adaptive")
+
+    @property
+    def is_training(self) -> bool:
+        """Whether the gradients belong to the work."""
+        return self.family.endswith("-train")
+
+    @property
+    def window(self) -> Shape:
+        """`kernel`, with one entry an axis."""
+        return self.per_axis(self.kernel)
+
+    def per_axis(self, value: int | Shape) -> Shape:
+        """`value`, with one entry an axis."""
+        return (value,) * self.rank if isinstance(value, int) else value
+
+    @property
+    def function_name(self) -> str:
+        """The name of the public function, such as "max_pool2d"."""
+        return f"{self.op}{self.rank}d" if self.is_conv else f"{self.op}_pool{self.rank}d"
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The public function, to be called as `function(*operands, **keywords)`."""
+        function: Callable[..., Any] = getattr(gp, self.function_name)
+        return function
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Every argument but the operands."""
+        keywords: dict[str, Any] = {"layout": "channels_first"}
+        if self.nan_policy != "propagate":
+            keywords["nan_policy"] = self.nan_policy
+        if self.is_adaptive:
+            return keywords | {"output_size": self.kernel}
+        keywords |= {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        if not self.is_conv:
+            return keywords | {"kernel_size": self.kernel}
+        keywords["groups"] = self.groups
+        if self.padding_mode != "zeros":
+            keywords["padding_mode"] = self.padding_mode
+        if self.dtype == "tf32":
+            keywords["precision"] = "tf32"
+        if self.pool is not None:
+            keywords |= {"activation": "relu", "pool": self.pool}
+        return keywords
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        """The type of every operand."""
+        if self.dtype == "bf16":
+            import ml_dtypes
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(DTYPE_NAMES[self.dtype])
+
+    @property
+    def operand_shapes(self) -> list[Shape]:
+        """The shapes of the input, then of the weight and the bias where the call has them."""
+        if not self.is_conv:
+            return [self.shape]
+        outer, inner = self.filters, self.shape[1]
+        if self.op == "conv_transpose":
+            outer, inner = inner, outer
+        weight = (outer, inner // self.groups, *self.window)
+        return [self.shape, weight] if self.pool is None else [self.shape, weight, (self.filters,)]
+
+    @property
+    def unpooled_sizes(self) -> Shape:
+        """The spatial sizes of the result, before any fused pool."""
+        if self.is_adaptive:
+            return self.window
+        axes = zip(self.shape[2:], self.window, self.per_axis(self.padding), strict=True)
+        if self.op == "conv_transpose":
+            return tuple((size - 1) * self.stride - 2 * pad + self.span(taps) for size, taps, pad in axes)
+        return tuple(gp.output_size(size, taps, self.stride, pad, self.dilation) for size, taps, pad in axes)
+
+    def span(self, taps: int) -> int:
+        """The cells from a dilated window's first tap to its last."""
+        return self.dilation * (taps - 1) + 1
+
+    @property
+    def result_shape(self) -> Shape:
+        """The shape of the forward result."""
+        sizes = self.unpooled_sizes
+        if (pool := self.pool) is not None:
+            sizes = tuple(gp.output_size(size, pool.kernel_size, pool.stride, pool.padding) for size in sizes)
+        return (self.shape[0], self.filters if self.is_conv else self.shape[1], *sizes)
+
+    @property
+    def operations(self) -> int:
+        """Twice the multiply-adds of a convolution, gradients included. Pooling has none."""
+        if not self.is_conv:
+            return 0
+        positions = self.shape[2:] if self.op == "conv_transpose" else self.unpooled_sizes
+        products = self.shape[0] * math.prod(positions) * math.prod(self.operand_shapes[1])
+        return 2 * products * (3 if self.is_training else 1)
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least memory traffic: each operand and result once, for each pass that needs it."""
+        operands = sum(map(math.prod, self.operand_shapes)) * self.numpy_dtype.itemsize
+        result = math.prod(self.result_shape) * self.result_dtype.itemsize
+        if not self.is_training:
+            return operands + result
+        return (3 if self.is_conv else 2) * operands + 2 * result
+
+    @property
+    def result_dtype(self) -> np.dtype[Any]:
+        """The type of the forward result."""
+        if self.numpy_dtype.kind not in "iu" or self.op.endswith(("max", "min")):
+            return self.numpy_dtype
+        return np.result_type(self.numpy_dtype.kind + "8" if self.op == "sum" else np.float32)
+
+    def laid_out(self, shape: Shape, make: Callable[[Shape], Any]) -> Any:
+        """An array of this shape in the workload's memory order, as a view of the dense one that `make` gives."""
+        if self.channels == "first" or len(shape) < 3:
+            return make(shape)
+        last = len(shape) - 1
+        return make((shape[0], *shape[2:], shape[1])).transpose(0, last, *range(1, last))
+
+    def placeholders(self) -> list[NDArray[Any]]:
+        """Operands with the right shapes, strides and type, for planning. They take no memory until written."""
+        return [self.laid_out(shape, lambda dense: np.zeros(dense, self.numpy_dtype)) for shape in self.operand_shapes]
+
+    def random(self, shape: Shape, generator: Any) -> Any:
+        """Random values in the workload's type and memory order, from a NumPy or CuPy generator."""
+
+        def make(dense: Shape) -> Any:
+            if self.numpy_dtype.kind in "iu":
+                return generator.integers(0, 128, dense, dtype=self.numpy_dtype)
+            precision = np.float64 if self.dtype == "f64" else np.float32
+            return generator.standard_normal(dense, dtype=precision).astype(self.numpy_dtype, copy=False)
+
+        return self.laid_out(shape, make)
+
+    def arrays(self, generator: Any = None) -> list[Any]:
+        """Random operands, with NaN holes where the call is told to expect them. NumPy's, seeded, by default."""
+        generator = generator or np.random.default_rng(0)
+        operands = [self.random(shape, generator) for shape in self.operand_shapes]
+        if self.nan_policy != "propagate":
+            operands[0][generator.random(self.shape, dtype=np.float32) < MISSING_SHARE] = np.nan
+        if self.nan_policy == "interpolate":
+            operands[1][...] = abs(operands[1])
+        return operands
+
+    def reduced(self, cells: int = 20_000, operations: int = 4_000_000) -> "Workload":
+        """The same call on less data: within both budgets, or as small as keeps its window and alignment.
+
+        >>> load(["resnet-64x56-f16-last"])[0].reduced().shape
+        (2, 64, 8, 8)
+        """
+        workload = self
+        while workload._cells() > cells or workload.operations > operations:
+            smaller = next((other for other in workload._shrunk() if other != workload), None)
+            if smaller is None:
+                break
+            workload = smaller
+        return workload
+
+    def _cells(self) -> int:
+        return max(math.prod(self.shape), math.prod(self.result_shape))
+
+    def _shrunk(self) -> Iterator["Workload"]:
+        """Smaller versions, the most faithful first: fewer samples, fewer independent channels, a smaller plane."""
+        batch, channels, *sizes = self.shape
+        yield replace(self, shape=(max(batch // 2, min(batch, 2)), channels, *sizes))
+        fewer = _halved(channels, CHANNEL_PERIOD, CHANNEL_PERIOD)
+        if not self.is_conv:
+            yield replace(self, shape=(batch, fewer, *sizes))
+        elif self.groups == channels:
+            yield replace(self, shape=(batch, fewer, *sizes), groups=fewer, filters=self.filters // channels * fewer)
+        for axis in sorted(range(self.rank), key=lambda axis: -sizes[axis]):
+            least = self.span(self.window[axis]) + self.stride * (1 if self.pool is None else 4)
+            size = _halved(sizes[axis], SIZE_PERIOD, least)
+            yield replace(self, shape=(batch, channels, *sizes[:axis], size, *sizes[axis + 1 :]))
+
+
+def _halved(size: int, period: int, least: int) -> int:
+    """About half of `size`, no less than `least`, with the same remainder by `period`."""
+    target = max(size // 2, least)
+    return min(size, target + (size - target) % period)
+
+
+def _parsed(line: str) -> Workload:
+    row = json.loads(line)
+    if pool := row.get("pool"):
+        row["pool"] = gp.Pool(pool["op"], pool["kernel"], pool["stride"], pool["padding"])
+    return Workload(**row | {"shape": tuple(row["shape"])})
+
+
+def load(names: Sequence[str] = (), families: Sequence[str] = ()) -> list[Workload]:
+    """The listed workloads. A name selects those that contain it, and may hold `*`; a family must match whole.
+
+    >>> [workload.name for workload in load(["psf9"])]
+    ['psf9-f32-first', 'psf9-f64-first']
+    """
+    lines = files(__package__).joinpath("workloads.jsonl").read_text().splitlines()
+    return [
+        workload
+        for workload in map(_parsed, lines)
+        if (not names or any(fnmatch(workload.name, f"*{name}*") for name in names))
+        and (not families or workload.family in families)
+    ]
