@@ -1,0 +1,155 @@
+"""The only module that touches CuPy: allocate, copy, launch, describe the GPU."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool import dtypes
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.errors import BackendError
+from gpupool.views import WIDEST_ACCESS, inverse, memory_order
+
+DeviceArray: TypeAlias = Any
+Kernel: TypeAlias = Callable[..., None]
+# All that a plan depends on: (shape, strides in bytes, dtype, address modulo 16, device), or None for no array.
+Signature: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], dtypes.DType, int, int] | None
+
+INSTALL = 'install gpupool with the extra that matches your driver: pip install ".[cuda13]" or ".[cuda12]"'
+_OLDEST_CAPABILITY = 75
+_DEFAULT_SHARED_BYTES = 48 * 1024
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+
+# cupy.ndarray, once CuPy is loaded. Until then no call can have been given one that it has seen before.
+array_type: type | None = None
+
+
+def _import_cupy() -> Any:
+    return importlib.import_module("cupy")
+
+
+@functools.cache
+def cupy() -> Any:
+    global array_type
+    try:
+        module = _import_cupy()
+    except Exception as error:  # a broken installation raises more than ImportError
+        raise BackendError(f"CuPy cannot be imported ({error}); {INSTALL}") from error
+    array_type = module.ndarray
+    return module
+
+
+@functools.cache
+def unusable_reason() -> str | None:
+    """What stops the CUDA backend from running, or None."""
+    try:
+        module = cupy()
+    except BackendError as error:
+        return str(error)
+    try:
+        gpu = describe(module.cuda.runtime.getDevice())
+    except Exception as error:
+        return f"no CUDA GPU answers ({error}); install an NVIDIA driver, and check that nvidia-smi lists the GPU"
+    if gpu.capability < _OLDEST_CAPABILITY:
+        return f"{gpu.name} is {gpu.target}, but the kernels need sm_{_OLDEST_CAPABILITY} or later"
+    try:
+        importlib.import_module("gpupool.cuda.compiler").nvrtc_version()
+    except Exception as error:
+        return f"NVRTC cannot be loaded ({error}); {INSTALL}"
+    return None
+
+
+def require_usable() -> None:
+    if reason := unusable_reason():
+        raise BackendError(f"the CUDA backend cannot run: {reason}")
+
+
+@functools.cache
+def describe(device_id: int) -> Gpu:
+    properties = cupy().cuda.runtime.getDeviceProperties(device_id)
+    return Gpu(
+        name=properties["name"].decode(),
+        capability=10 * properties["major"] + properties["minor"],
+        multiprocessors=properties["multiProcessorCount"],
+        shared_bytes=properties["sharedMemPerBlockOptin"],
+        resident_threads=properties["maxThreadsPerMultiProcessor"],
+    )
+
+
+def forget() -> None:
+    global array_type
+    array_type = None
+    for cached in (cupy, unusable_reason, describe):
+        cached.cache_clear()
+
+
+def current() -> int:
+    return int(cupy().cuda.runtime.getDevice())
+
+
+def selected(device_id: int) -> AbstractContextManager[Any]:
+    """Makes a device current for a while: launches and allocations go to the current one, not to an array's."""
+    return cupy().cuda.Device(device_id)  # type: ignore[no-any-return]
+
+
+def is_array(value: object) -> bool:
+    """Whether `value` is an array on a GPU, of any library."""
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in _DLPACK_CUDA
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def adopt(value: Any) -> DeviceArray:
+    """Any library's CUDA array as CuPy's, with no copy."""
+    module = cupy()
+    if isinstance(value, module.ndarray):
+        return value
+    return module.from_dlpack(value) if hasattr(value, "__dlpack__") else module.asarray(value)
+
+
+def identify(arrays: Sequence[DeviceArray | None]) -> tuple[list[int], tuple[Signature, ...]]:
+    """The arrays' addresses and signatures. Every call on device arrays passes through here."""
+    addresses: list[int] = []
+    signatures: list[Signature] = []
+    for array in arrays:
+        if array is None:
+            addresses.append(0)
+            signatures.append(None)
+        else:
+            data = array.data
+            address = data.ptr
+            addresses.append(address)
+            signatures.append((array.shape, array.strides, array.dtype, address % WIDEST_ACCESS, data.device_id))
+    return addresses, tuple(signatures)
+
+
+def upload(array: NDArray[Any]) -> DeviceArray:
+    """A dense copy on the current device, in the same memory order and in native byte order."""
+    order = memory_order(array)
+    dense = np.require(array.transpose(order), dtypes.native(array.dtype), ("C", "A"))
+    return cupy().asarray(dense, blocking=True).transpose(inverse(order))
+
+
+def download(array: DeviceArray) -> NDArray[Any]:
+    """A dense copy on the host, in the same memory order."""
+    order = memory_order(array)
+    with selected(array.data.device_id):
+        return array.transpose(order).get().transpose(inverse(order))  # type: ignore[no-any-return]
+
+
+def overwrite(target: DeviceArray, source: NDArray[Any]) -> None:
+    with selected(target.data.device_id):
+        target[...] = upload(source)
+
+
+def load_kernel(cubin: Path, entry: str, shared_bytes: int) -> Kernel:
+    """A RawKernel for the current device, which keeps its own limit on shared memory."""
+    kernel = cupy().RawModule(path=str(cubin)).get_function(entry)
+    if shared_bytes > _DEFAULT_SHARED_BYTES // 2 and shared_bytes > kernel.max_dynamic_shared_size_bytes:
+        kernel.max_dynamic_shared_size_bytes = shared_bytes
+    return kernel  # type: ignore[no-any-return]

@@ -1,0 +1,133 @@
+"""A plan with its kernels loaded, and the bounded caches that make a repeated call one look-up."""
+
+import functools
+import threading
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpupool.cuda import device
+from gpupool.cuda.device import DeviceArray, Signature
+from gpupool.cuda.plan.launch import Launch
+from gpupool.cuda.plan.planner import Plan, plan_task
+from gpupool.dtypes import DType
+from gpupool.engine import Task
+from gpupool.views import Order, Shape, View, inverse, memory_order
+
+CACHED_CALLS = 4096
+
+
+class _Bound(NamedTuple):
+    """A launch that lacks only its buffers' addresses."""
+
+    kernel: device.Kernel
+    grid: tuple[int, ...]
+    block: tuple[int]
+    pointers: tuple[tuple[int, int], ...]  # (buffer, offset in bytes)
+    sizes: np.void
+    shared_bytes: int
+
+
+class _Allocation(NamedTuple):
+    """A result, as a dense array and the transposition that gives it its own axes."""
+
+    position: int
+    shape: Shape
+    dtype: DType
+    axes: Order | None
+
+
+class Executable:
+    """Runs a plan. Its buffers are the task's arrays, then the new results, then the scratch, then a null pointer."""
+
+    def __init__(self, plan: Plan, device_id: int) -> None:
+        self.plan = plan
+        self.device_id = device_id
+        self._allocations = [_allocation(position, view) for position, view in plan.new_results]
+        self._launches = _load(plan.launches, device_id)
+        self._empty = device.cupy().ndarray
+        self._current_device = device.cupy().cuda.runtime.getDevice
+
+    def __call__(self, addresses: list[int]) -> list[DeviceArray | None]:
+        """The task's results, with None for those that are not new. Appends to `addresses`."""
+        if self._current_device() != self.device_id:
+            with device.selected(self.device_id):
+                return self(addresses)
+        results: list[DeviceArray | None] = [None] * len(self.plan.results)
+        for position, shape, dtype, axes in self._allocations:
+            array = self._empty(shape, dtype)
+            addresses.append(array.data.ptr)
+            results[position] = array if axes is None else array.transpose(axes)
+        if self.plan.scratch_bytes:
+            # The pool hands this memory on only to later work of the same stream, so it may be freed on return.
+            scratch = self._empty((self.plan.scratch_bytes,), np.uint8)
+            addresses.append(scratch.data.ptr)
+        self.launch(addresses)
+        return results
+
+    def launch(self, addresses: list[int]) -> None:
+        """Launches on the current device and stream, for a caller that has allocated the buffers itself."""
+        addresses.append(0)
+        for kernel, grid, block, pointers, sizes, shared_bytes in self._launches:
+            arguments: list[Any] = [addresses[buffer] + offset for buffer, offset in pointers]
+            kernel(grid, block, (*arguments, sizes), shared_mem=shared_bytes)
+
+
+def _allocation(position: int, view: View) -> _Allocation:
+    order = memory_order(view)
+    axes = None if order == tuple(range(view.ndim)) else inverse(order)
+    return _Allocation(position, view.transpose(order).shape, view.dtype, axes)
+
+
+def _load(launches: Sequence[Launch], device_id: int) -> list[_Bound]:
+    from gpupool.cuda import compiler
+
+    target = device.describe(device_id).target
+    variants = list(dict.fromkeys((launch.source, launch.constants) for launch in launches))
+    with ThreadPoolExecutor() as compilers:
+        cubins = dict(zip(variants, compilers.map(lambda v: compiler.cubin_path(*v, target), variants), strict=True))
+    with device.selected(device_id), _lock:
+        return [
+            _Bound(
+                device.load_kernel(cubins[launch.source, launch.constants], launch.entry, launch.shared_bytes),
+                launch.grid,
+                (launch.threads,),
+                tuple((-1, 0) if view is None else (view.buffer, view.offset) for view in launch.arrays),
+                np.void(np.array(launch.sizes, np.int64).tobytes()),
+                launch.shared_bytes,
+            )
+            for launch in launches
+        ]
+
+
+@functools.lru_cache(CACHED_CALLS)
+def executable_for(task: Task, signatures: tuple[Signature, ...]) -> Executable:
+    """The first signature's device runs the task."""
+    device.require_usable()
+    device_id = next(signature[-1] for signature in signatures if signature)
+    return Executable(plan_task(task, signatures, device.describe(device_id)), device_id)
+
+
+def run(task: Task, *arrays: DeviceArray | None) -> tuple[DeviceArray | None, ...]:
+    """Runs a task on device arrays. A result that is one of them comes back as None."""
+    addresses, signatures = device.identify(arrays)
+    return tuple(executable_for(task, signatures)(addresses))
+
+
+# Whole public calls that have passed their checks, by their arguments.
+shortcuts: dict[Hashable, Executable] = {}
+_lock = threading.Lock()
+
+
+def remember(call: Hashable, executable: Executable) -> None:
+    with _lock:
+        if len(shortcuts) >= CACHED_CALLS:
+            del shortcuts[next(iter(shortcuts))]
+        shortcuts[call] = executable
+
+
+def forget() -> None:
+    shortcuts.clear()
+    executable_for.cache_clear()

@@ -1,0 +1,36 @@
+"""What a planner knows of a GPU."""
+
+from dataclasses import dataclass
+
+WARP = 32
+REGISTERS = 65536  # of a multiprocessor
+RESERVED_SHARED_BYTES = 1024  # that the system takes for each block
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that a block can ask for
+    resident_threads: int  # on a multiprocessor
+
+    @property
+    def target(self) -> str:
+        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int = 0) -> int:
+        """How many blocks a multiprocessor holds at once, given the registers of a thread."""
+        by_shared = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+        return min(16, self.resident_threads // threads, REGISTERS // (threads * registers), by_shared)
+
+
+T4 = Gpu("Tesla T4", 75, 40, 64 * KIB, 1024)
+A100 = Gpu("NVIDIA A100", 80, 108, 163 * KIB, 2048)
+RTX_4090 = Gpu("NVIDIA GeForce RTX 4090", 89, 128, 99 * KIB, 1536)
+H100 = Gpu("NVIDIA H100", 90, 132, 227 * KIB, 2048)
+B200 = Gpu("NVIDIA B200", 100, 148, 227 * KIB, 2048)
+RTX_5090 = Gpu("NVIDIA GeForce RTX 5090", 120, 170, 99 * KIB, 1536)
+# One of each architecture, to plan and compile for where there is no GPU to ask.
+EXAMPLES = (T4, A100, RTX_4090, H100, B200, RTX_5090)

@@ -1,0 +1,106 @@
+"""What a kernel's planner is given, and what it returns.
+
+A planner is a module with `plan(step, context) -> list[Launch]`, which raises `Declined` for a step that it leaves
+to the next one.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
+
+from gpupool import dtypes
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.dtypes import DType
+from gpupool.problem import Axis, Bins
+from gpupool.views import View
+
+Constants: TypeAlias = tuple[tuple[str, int | str], ...]
+Tile = TypeVar("Tile")
+
+# The value of a constant that stands for "read it from the kernel's arguments": see `known` in geometry.cuh.
+RUN_TIME = "RUN_TIME"
+LARGEST_GRID = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The kernel's parameters are a pointer for each of `arrays`, then one struct of the 64-bit integers `sizes`."""
+
+    source: str
+    entry: str
+    constants: Constants
+    grid: tuple[int, ...]
+    threads: int
+    arrays: tuple[View | None, ...]
+    sizes: tuple[int, ...]
+    shared_bytes: int = 0
+    summary: str = ""  # the tile and the reason for it, as `explain` shows them
+
+
+class Declined(Exception):
+    """Why a kernel does not take a step."""
+
+
+def require(condition: object, reason: str) -> None:
+    """Declines a step that the kernel cannot compute."""
+    if not condition:
+        raise Declined(reason)
+
+
+@dataclass(frozen=True)
+class Context:
+    """`scratch(shape, dtype, order=None)` makes a dense temporary on a 256-byte boundary.
+
+    Tests force a kernel, and parts of its tile, onto steps that would be too small for it.
+    """
+
+    gpu: Gpu
+    scratch: Callable[..., View]
+    forced: bool = False
+    forced_tile: Mapping[str, Any] = field(default_factory=dict)
+
+    def prefer(self, condition: object, reason: str) -> None:
+        """Declines a step that the kernel can compute, but that a later one computes faster."""
+        require(condition or self.forced, reason)
+
+    def tile(self, chosen: Tile) -> Tile:
+        """`chosen`, a dataclass, unless a test says otherwise."""
+        return replace(chosen, **self.forced_tile)  # type: ignore[type-var]
+
+
+def constants(**values: int | str) -> Constants:
+    """The kernel's macros. Strings are identifiers that a planner chose, and never come from a caller."""
+    return tuple((name, value if isinstance(value, str) else int(value)) for name, value in values.items())
+
+
+def flatten(*values: int | Axis | Iterable[Any]) -> tuple[int, ...]:
+    """Nested sizes as the words of a struct. An axis fills an `Axis` of geometry.cuh, and `steps` a `Steps`."""
+    words: list[int] = []
+    for value in values:
+        if isinstance(value, Axis):
+            words += [value.size, value.out, value.kernel, value.stride, value.dilation, value.before, value.after]
+            words += value.bins or Bins(0, 0)
+        else:
+            words += flatten(*value) if isinstance(value, Iterable) else [int(value)]
+    return tuple(words)
+
+
+def type_name(dtype: DType) -> str:
+    """The element type in numbers.cuh."""
+    if dtypes.is_bfloat16(dtype):
+        return "bf16"
+    return "u8" if dtype.kind == "b" else f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def enumerator(name: str | None) -> str:
+    """ "leaky_relu" as LeakyRelu, which is how the kernels' enums spell it."""
+    return (name or "none").title().replace("_", "")
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def power_of_two_below(value: int) -> int:
+    """The largest power of two that is at most `value`, and at least 1."""
+    return 1 << max(value.bit_length() - 1, 0)

@@ -1,0 +1,152 @@
+"""The CUDA engine: it records a task's steps as launches, giving each to the first kernel that accepts it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from gpupool.cuda.plan import fold, kernels, tidy, transform
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.launch import Context, Declined, Launch, round_up
+from gpupool.cuda.plan.steps import ConvStep, PoolStep, UnpoolStep, WeightGradientStep
+from gpupool.cuda.plan.tidy import Step
+from gpupool.dtypes import UINT8, DType
+from gpupool.engine import Task
+from gpupool.problem import Convolution, Pooling
+from gpupool.views import Order, View, memory_order
+
+_SCRATCH_ALIGNMENT = 256
+# About 4 µs of a general kernel on an H100. Below that a compile for the problem at hand cannot repay itself.
+_SMALL_TERMS = 4_000_000
+_TERMS_OF_AN_OUTPUT = 12
+
+
+class Force(NamedTuple):
+    kernel: str
+    tile: Mapping[str, Any]
+
+
+_force: Force | None = None
+
+
+@contextmanager
+def forcing(kernel: str, **tile: Any) -> Iterator[None]:
+    """For tests: steps of that kernel's kind go to it, with those fields of its tile, or raise `Declined`."""
+    global _force
+    previous, _force = _force, Force(kernel, tile)
+    try:
+        yield
+    finally:
+        _force = previous
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Buffers are numbered: the task's arrays, then `new_results` in order, then one scratch buffer."""
+
+    launches: tuple[Launch, ...]
+    results: tuple[View | None, ...]
+    new_results: tuple[tuple[int, View], ...]  # with their positions in `results`
+    scratch_bytes: int
+    declined: tuple[str, ...]
+
+
+class Planner:
+    def __init__(self, gpu: Gpu, given: int) -> None:
+        self._gpu = gpu
+        self._given = given
+        self._buffer_bytes: dict[int, int] = {}
+        self._launches: list[Launch] = []
+        self._declined: list[str] = []
+
+    def empty(self, shape: Sequence[int], dtype: DType, order: Order | None = None) -> View:
+        view = View.dense(self._given + len(self._buffer_bytes), dtype, shape, order)
+        self._buffer_bytes[view.buffer] = view.nbytes
+        return view
+
+    def convolve(self, problem: Convolution, x: View, weight: View, bias: View | None, y: View) -> None:
+        step = ConvStep(problem, x, weight, bias, y)
+        if problem.pool is None:
+            self._place(step, kernels.CONVOLUTION)
+        elif problem.pool.omit or not self._place_tiled(step, kernels.CONVOLUTION[:-1]):
+            unpooled = self.empty((*y.shape[:2], *problem.outs), y.dtype, memory_order(y, memory_order(x)))
+            self.convolve(replace(problem, pool=None), x, weight, bias, unpooled)
+            self.pool(problem.pool, unpooled, y)
+
+    def pool(self, problem: Pooling, x: View, y: View, indices: View | None = None) -> None:
+        self._place(PoolStep(problem, x, y, indices), kernels.POOLING)
+
+    def unpool(self, problem: Pooling, dy: View, indices: View | None, dx: View) -> None:
+        self._place(UnpoolStep(problem, dy, indices, dx), kernels.UNPOOLING)
+
+    def weight_gradient(self, problem: Convolution, x: View, dy: View, dw: View) -> None:
+        self._place(WeightGradientStep(problem, x, dy, dw), kernels.WEIGHT_GRADIENT)
+
+    def fold(self, problem: Convolution, padded: View, dx: View) -> None:
+        self._launches += fold.plan(problem, padded, dx)
+
+    def transform(self, source: View | None, target: View, activation: str | None = None) -> None:
+        self._launches += transform.plan(source, target, activation)
+
+    def times_slope(self, activation: str, sums: View, dy: View, target: View) -> None:
+        self._launches += transform.plan(sums, target, activation, gradient=dy)
+
+    def operand(self, buffer: int, signature: Any) -> View | None:
+        """The view of a task's array. One that is not even aligned to its elements is copied, byte by byte."""
+        if signature is None:
+            return None
+        shape, strides, dtype, skew, _ = signature
+        in_bytes = View(buffer, UINT8, (*shape, dtype.itemsize), (*strides, 1), 0, skew)
+        if not any(step % dtype.itemsize for step in (skew, *in_bytes.steps[:-1])):
+            return View(buffer, dtype, shape, tuple(stride // dtype.itemsize for stride in strides), 0, skew)
+        aligned = self.empty(shape, dtype, memory_order(in_bytes[(*[slice(None)] * len(shape), slice(1))])[:-1])
+        self.transform(in_bytes, View(aligned.buffer, UINT8, in_bytes.shape, (*aligned.strides, 1)))
+        return aligned
+
+    def _place(self, step: Step, candidates: Sequence[ModuleType]) -> None:
+        """The last candidate is the general kernel, which takes everything."""
+        if not self._place_tiled(step, candidates[:-1]):
+            self._launches += candidates[-1].plan(step, Context(self._gpu, self.empty))
+
+    def _place_tiled(self, step: Step, candidates: Sequence[ModuleType]) -> bool:
+        context = Context(self._gpu, self.empty)
+        forced = [kernel for kernel in candidates if _force and kernels.name(kernel) == _force.kernel]
+        if _force and forced:
+            candidates, context = forced, replace(context, forced=True, forced_tile=_force.tile)
+        elif step.terms + _TERMS_OF_AN_OUTPUT * tidy.target(step).size < _SMALL_TERMS:
+            self._declined.append("tiled kernels: the problem is too small to repay a compile of its own")
+            return False
+        before, tidied, after = tidy.tidy(step, self.empty)
+        for kernel in candidates:
+            try:
+                self._launches += [*before, *kernel.plan(tidied, context), *after]
+                return True
+            except Declined as reason:
+                if forced:
+                    raise
+                self._declined.append(f"{kernels.name(kernel)}: {reason}")
+        return False
+
+    def finish(self, results: Sequence[View | None]) -> Plan:
+        """Gives each new result a buffer of its own, and packs the temporaries that are in use into one."""
+        new = [(position, view) for position, view in enumerate(results) if view and view.buffer >= self._given]
+        homes = {buffer: (buffer, 0) for buffer in range(self._given)}
+        homes |= {view.buffer: (self._given + i, 0) for i, (_, view) in enumerate(new)}
+        scratch_bytes = 0
+        for view in (view for launch in self._launches for view in launch.arrays if view):
+            if view.buffer not in homes:
+                homes[view.buffer] = self._given + len(new), scratch_bytes
+                scratch_bytes += round_up(self._buffer_bytes[view.buffer], _SCRATCH_ALIGNMENT)
+
+        def moved(view: View | None) -> View | None:
+            return view and replace(view, buffer=homes[view.buffer][0], offset=view.offset + homes[view.buffer][1])
+
+        launches = tuple(replace(launch, arrays=tuple(map(moved, launch.arrays))) for launch in self._launches)
+        return Plan(launches, tuple(results), tuple(new), scratch_bytes, tuple(dict.fromkeys(self._declined)))
+
+
+def plan_task(task: Task, signatures: Sequence[Any], gpu: Gpu) -> Plan:
+    """The plan of a task for arrays with these signatures: see `device.Signature`."""
+    planner = Planner(gpu, len(signatures))
+    return planner.finish(task(planner, *(planner.operand(*numbered) for numbered in enumerate(signatures))))

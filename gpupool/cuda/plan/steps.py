@@ -1,0 +1,167 @@
+"""The engine's steps, as planners see them.
+
+A tiled kernel gets only tidy steps: its arrays agree on whether channels come first or last, and their spatial axes
+lie in memory in their logical order, with unit axes in front. Steps may still be negative, zero or gapped, and a
+first element need only be aligned to its own size.
+"""
+
+from dataclasses import dataclass
+
+from gpupool import dtypes
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.launch import Constants, constants, enumerator, type_name
+from gpupool.dtypes import DType
+from gpupool.problem import Convolution, Pooling
+from gpupool.views import View
+
+N, C, D, H, W = range(5)
+
+
+def lies_channels_last(view: View) -> bool | None:
+    """None where the view has one channel or one pixel, and so lies both ways."""
+    pixel = min((abs(step) for step in view.steps[D:] if step), default=0)
+    return abs(view.steps[C]) < pixel if view.steps[C] and pixel else None
+
+
+def channels_last(*views: View) -> bool:
+    """The order of the first view that has one. Lone pixels count as channels-last."""
+    orders = [order for order in map(lies_channels_last, views) if order is not None]
+    return orders[0] if orders else any(view.steps[C] for view in views)
+
+
+@dataclass(frozen=True)
+class PoolStep:
+    problem: Pooling
+    x: View
+    y: View
+    indices: View | None = None
+
+    @property
+    def channels_last(self) -> bool:
+        return channels_last(self.x, self.y)
+
+    @property
+    def terms(self) -> int:
+        """How many cells a plain loop would read."""
+        return self.y.size * self.problem.taps
+
+    def reducer_constants(self) -> Constants:
+        """What `Reducer` in reducer.cuh is chosen by."""
+        source, result = self.x.dtype, self.y.dtype
+        return constants(
+            INPUT=type_name(source),
+            OUTPUT=type_name(result),
+            VALUE=f"Comparable<{type_name(source)}>"
+            if self.problem.selects
+            else type_name(dtypes.accumulator(source, result)),
+            KIND=f"Reduction::{enumerator(self.problem.kind)}",
+            OMIT=self.problem.omit,
+            INDICES=indices_constant(self.indices),
+        )
+
+
+@dataclass(frozen=True)
+class UnpoolStep:
+    problem: Pooling
+    dy: View
+    indices: View | None
+    dx: View
+
+    @property
+    def channels_last(self) -> bool:
+        return channels_last(self.dx, self.dy)
+
+    @property
+    def terms(self) -> int:
+        return self.dy.size * self.problem.taps
+
+
+def indices_constant(indices: View | None) -> str:
+    return f"Indices::{'None' if indices is None else 'Tap' if indices.itemsize == 1 else 'Flat'}"
+
+
+class _Filtering:
+    """The counts that a logical weight's shape holds."""
+
+    problem: Convolution
+    x: View
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def groups(self) -> int:
+        return self.weight_shape[0]
+
+    @property
+    def group_filters(self) -> int:
+        return self.weight_shape[1]
+
+    @property
+    def group_channels(self) -> int:
+        return self.weight_shape[2]
+
+    @property
+    def terms(self) -> int:
+        """How many products a plain loop would add."""
+        depth, height, width = self.problem.outs
+        positions = self.x.shape[N] * depth * height * width
+        return positions * self.groups * self.group_filters * self.group_channels * self.problem.taps
+
+
+@dataclass(frozen=True)
+class ConvStep(_Filtering):
+    """The weight and the bias have y's dtype, and any steps. With a pool in the problem, y is the pooled result."""
+
+    problem: Convolution
+    x: View
+    weight: View
+    bias: View | None
+    y: View
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+    @property
+    def channels_last(self) -> bool:
+        return channels_last(self.x, self.y)
+
+    @property
+    def accumulator(self) -> DType:
+        return dtypes.accumulator(self.x.dtype, self.y.dtype)
+
+    def epilogue_constants(self) -> Constants:
+        """What `Epilogue` in epilogue.cuh is chosen by."""
+        pool = self.problem.pool
+        return constants(
+            HAS_BIAS=self.bias is not None,
+            ACTIVATION=f"Activation::{enumerator(self.problem.activation)}",
+            POOL_KIND=f"Reduction::{enumerator(pool and pool.kind)}",
+        )
+
+    def suits_tensor_cores(self, gpu: Gpu) -> bool:
+        """Whether the CUDA cores would take longer over the products than the memory takes over the arrays."""
+        if gpu.capability < 80 or self.problem.interpolate or self.group_filters < 8:
+            return False
+        products_per_byte = self.terms / (self.x.nbytes + self.y.nbytes)
+        return products_per_byte > (8 if self.group_filters >= 16 else 24)
+
+
+@dataclass(frozen=True)
+class WeightGradientStep(_Filtering):
+    """x and dy have one dtype. dw may have another, and any steps."""
+
+    problem: Convolution
+    x: View
+    dy: View
+    dw: View
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.dw.shape
+
+    @property
+    def channels_last(self) -> bool:
+        return channels_last(self.x, self.dy)

@@ -1,0 +1,74 @@
+"""Which element types are accepted, and which type a result or a sum gets."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+INT64: DType = np.dtype(np.int64)
+UINT8: DType = np.dtype(np.uint8)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def checked(dtype: DType, name: str) -> DType:
+    """`dtype` in native byte order, if gpupool computes with it."""
+    if is_bfloat16(dtype) or dtype.kind in "biu" or dtype.char in "efd":
+        return native(dtype)
+    if dtype.kind == "c":
+        raise TypeError(f"{name} is complex ({dtype}); pass its .real and .imag parts separately")
+    raise TypeError(
+        f"{name} has dtype {dtype}, but must hold bool, integers, float16, bfloat16, float32 or float64; "
+        "convert it with .astype()"
+    )
+
+
+def float_result(source: DType, requested: Any = None) -> DType:
+    """The type of a convolution or an average of `source`."""
+    if requested is None:
+        return source if is_float(source) else FLOAT32 if source.itemsize <= 2 else FLOAT64
+    try:
+        dtype = checked(np.dtype(requested), "dtype")
+    except TypeError:
+        dtype = INT64
+    if not is_float(dtype):
+        raise TypeError(f"dtype must be NumPy's float16, float32 or float64, or bfloat16, but got {requested!r}")
+    return dtype
+
+
+def sum_result(source: DType, requested: Any = None) -> DType:
+    if is_float(source):
+        return float_result(source, requested)
+    exact = np.dtype(np.uint64) if source.kind == "u" else INT64
+    return exact if requested is None or exact == requested else float_result(source, requested)
+
+
+def accumulator(source: DType, result: DType) -> DType:
+    """The type in which cells of `source` are summed on their way to `result`."""
+    if not is_float(result):
+        return result
+    return FLOAT64 if max(float_result(source).itemsize, result.itemsize) == 8 else FLOAT32
+
+
+def neutral(dtype: DType, kind: str) -> Any:
+    """The value of `dtype` that changes no "max", "min" or sum."""
+    if kind not in ("max", "min"):
+        return 0
+    if is_float(dtype):
+        return -np.inf if kind == "max" else np.inf
+    if dtype.kind == "b":
+        return kind == "min"
+    return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max

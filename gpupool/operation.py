@@ -1,0 +1,77 @@
+"""A call that has been checked against its arrays' shapes and dtypes, and no longer depends on where they are."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpupool.dtypes import INT64, DType
+from gpupool.engine import Engine, as_dtype
+from gpupool.operands import Filters, Layout
+from gpupool.problem import Convolution, Problem
+from gpupool.transposed import convolve_transposed
+from gpupool.views import Array, Order, Shape, broadcast, memory_order
+
+
+class Spec(NamedTuple):
+    """All that checking a call needs to know of an array."""
+
+    shape: Shape
+    dtype: DType
+    masked: bool = False
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Calling it, as a task, gives (result, indices or None). Batch and channel counts come from the arrays."""
+
+    problem: Problem
+    dtype: DType
+    layout: Layout
+    filters: Filters | None = None
+    return_indices: bool = False
+
+    def logical_result_shape(self, input_shape: Shape, weight_shape: Shape = ()) -> Shape:
+        batch, channels = self.layout.source.logical_shape(input_shape)[:2]
+        if self.filters and isinstance(self.problem, Convolution):
+            groups, filters, group_channels = self.filters.logical_shape(weight_shape)[:3]
+            channels = groups * (group_channels if self.problem.transposed else filters)
+        return (batch, channels, *self.problem.result_sizes)
+
+    def result_shape(self, input_shape: Shape, weight_shape: Shape = ()) -> Shape:
+        return self.layout.target.own_shape(self.logical_result_shape(input_shape, weight_shape))
+
+    def order(self, logical_input: Array) -> Order:
+        """The result keeps the input's memory order."""
+        return memory_order(logical_input, self.layout.default_order)
+
+    def parameters(self, engine: Engine, weight: Array, bias: Array | None, count: int) -> tuple[Array, Array | None]:
+        """The logical weight and a bias for `count` filters, rounded to the result's dtype."""
+        assert self.filters
+        if bias is not None:
+            bias = broadcast(as_dtype(engine, bias.reshape((bias.size,)), self.dtype), (count,))
+        return self.filters.logical(as_dtype(engine, weight, self.dtype)), bias
+
+    def __call__(
+        self,
+        engine: Engine,
+        input: Array,
+        weight: Array | None = None,
+        bias: Array | None = None,
+        out: Array | None = None,
+    ) -> tuple[Array, Array | None]:
+        problem, target = self.problem, self.layout.target
+        x = self.layout.source.logical(input)
+        shape = self.logical_result_shape(input.shape, () if weight is None else weight.shape)
+        y = engine.empty(shape, self.dtype, self.order(x)) if out is None else target.logical(out)
+        indices = engine.empty(shape, INT64, self.order(x)) if self.return_indices else None
+        if y.size and isinstance(problem, Convolution):
+            convolve(engine, problem, x, *self.parameters(engine, weight, bias, shape[1]), y)
+        elif y.size and not isinstance(problem, Convolution):
+            engine.pool(problem, x, y, indices)
+        return target.restore(y) if out is None else out, None if indices is None else target.restore(indices)
+
+
+def convolve(engine: Engine, problem: Convolution, x: Array, weight: Array, bias: Array | None, y: Array) -> None:
+    if problem.transposed:
+        convolve_transposed(engine, problem, x, weight, bias, y)
+    else:
+        engine.convolve(problem, x, weight, bias, y)

@@ -1,0 +1,84 @@
+// Element types, and conversions between them.
+#pragma once
+#include "common/basics.cuh"
+#include "ptx/convert.cuh"
+
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+template <class Element>
+constexpr bool is_half = is_same<Element, f16> || is_same<Element, bf16>;
+template <class Element>
+constexpr bool is_float = is_half<Element> || is_same<Element, f32> || is_same<Element, f64>;
+
+// The register type that orders Elements exactly. Integers never pass through a float.
+template <class Element>
+using Comparable = Either<is_half<Element>, f32, Either<(sizeof(Element) < 4), i32, Element>>;
+
+// The type in which sums of a float type are kept.
+template <class Element>
+using Accumulator = Either<is_same<Element, f64>, f64, f32>;
+
+template <class To, class From>
+DEVICE To convert(From value) {
+  if constexpr (is_same<To, From>) {
+    return value;
+  } else if constexpr (is_same<From, f16>) {
+    return convert<To>(ptx::from_f16(value.bits));
+  } else if constexpr (is_same<From, bf16>) {
+    return convert<To>(__uint_as_float(u32(value.bits) << 16));
+  } else if constexpr (is_same<To, f16>) {
+    return {ptx::to_f16(float(value))};
+  } else if constexpr (is_same<To, bf16>) {
+    return {ptx::to_bf16(float(value))};
+  } else {
+    return To(value);
+  }
+}
+
+// Two floats as a word of two 16-bit elements, in one instruction.
+template <class Half>
+DEVICE u32 pack_pair(float low, float high) {
+  return is_same<Half, f16> ? ptx::to_f16x2(low, high) : ptx::to_bf16x2(low, high);
+}
+
+template <class Value>
+DEVICE Value not_a_number() {
+  return Value(__uint_as_float(0x7fc00000));
+}
+
+template <class Value>
+DEVICE Value highest() {
+  if constexpr (is_float<Value>) {
+    return Value(__uint_as_float(0x7f800000));
+  } else {
+    return Value(~u64(0) >> (64 - 8 * sizeof(Value) + (Value(-1) < Value(1))));
+  }
+}
+
+template <class Value>
+DEVICE Value lowest() {
+  if constexpr (is_float<Value>) {
+    return -highest<Value>();
+  } else {
+    return Value(~highest<Value>());
+  }
+}
+
+// sum / count, rounded to Output. It costs a few multiplications when `count` is a constant or is used often.
+// The correction keeps the mean of equal values exact, which a bare reciprocal does not.
+template <class Output, class Value>
+DEVICE Value quotient(Value sum, Value count) {
+  if constexpr (is_same<Value, f32>) {
+    const float reciprocal = 1.f / count, estimate = sum * reciprocal;
+    if constexpr (is_half<Output>) return estimate;
+    const float corrected = fmaf(fmaf(-estimate, count, sum), reciprocal, estimate);
+    return corrected == corrected ? corrected : estimate;
+  } else {
+    return sum / count;
+  }
+}

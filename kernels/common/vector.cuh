@@ -1,0 +1,47 @@
+// Runs of adjacent elements that move in one aligned access of up to 16 bytes.
+#pragma once
+#include "common/numbers.cuh"
+#include "ptx/memory.cuh"
+
+template <class Element, int COUNT>
+union Vector {
+  static constexpr int BYTES = COUNT * sizeof(Element);
+  static_assert(BYTES <= 16 && (BYTES & (BYTES - 1)) == 0);
+
+  Bits<BYTES> bits;
+  Element elements[COUNT];
+  u32 words[BYTES < 4 ? 1 : BYTES / 4];
+
+  DEVICE static Vector zeros() { return {}; }
+  DEVICE static Vector load(const Element* from) { return {*reinterpret_cast<const Bits<BYTES>*>(from)}; }
+  DEVICE void store(Element* to) const { *reinterpret_cast<Bits<BYTES>*>(to) = bits; }
+  DEVICE void store_global(Element* to) const { ptx::store_global(reinterpret_cast<Bits<BYTES>*>(to), bits); }
+
+  // The vector of value(0), value(1), ..., each rounded to Element.
+  template <class Source>
+  DEVICE static Vector of(Source value) {
+    Vector vector = {};
+    if constexpr (is_half<Element> && COUNT > 1) {
+      UNROLLED_FOR(i, COUNT / 2) {
+        vector.words[i] = pack_pair<Element>(convert<f32>(value(2 * i)), convert<f32>(value(2 * i + 1)));
+      }
+    } else if constexpr (sizeof(Element) == 1 && COUNT >= 4) {
+      UNROLLED_FOR(i, COUNT) vector.words[i / 4] |= u32(u8(convert<Element>(value(i)))) << i % 4 * 8;
+    } else {
+      UNROLLED_FOR(i, COUNT) vector.elements[i] = convert<Element>(value(i));
+    }
+    return vector;
+  }
+
+  // Element i as a Value. Narrow elements come out of their word in one instruction.
+  template <class Value>
+  DEVICE Value get(int i) const {
+    if constexpr (is_same<Element, bf16> && COUNT > 1) {
+      return convert<Value>(__uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16));
+    } else if constexpr (is_same<Element, u8> && COUNT >= 4) {
+      return convert<Value>(int(__byte_perm(words[i / 4], 0, 0x4440 + i % 4)));
+    } else {
+      return convert<Value>(elements[i]);
+    }
+  }
+};
