@@ -1,0 +1,68 @@
+"""What the tensor-core convolution kernels have in common: how they multiply, and what they need of a step."""
+
+from dataclasses import dataclass, replace
+
+from gpupool import dtypes
+from gpupool.cuda.plan import transform
+from gpupool.cuda.plan.launch import Constants, Context, Launch, constants, flatten, require
+from gpupool.cuda.plan.steps import ConvStep
+from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
+
+UNIT_BYTES = 16  # what one asynchronous copy moves, and one row of a tensor core's 8x8 matrix
+FLUSH_TERMS = 72  # as in split.cuh
+
+
+@dataclass(frozen=True)
+class Math:
+    """As `Math` in split.cuh and `Operands` in operands.cuh."""
+
+    name: str
+    itemsize: int
+    parts: int = 1  # instructions for each product
+
+    @property
+    def unit(self) -> int:
+        """The cells in 16 bytes. One instruction sums over twice as many."""
+        return UNIT_BYTES // self.itemsize
+
+
+F16 = Math("F16", 2)
+BF16 = Math("BF16", 2)
+TF32 = Math("TF32", 4)
+EXACT = Math("Exact", 4, parts=2)
+
+
+def math_of(step: ConvStep, context: Context) -> Math:
+    """How the tensor cores multiply for a step. Declines one that they cannot take, or that does not suit them."""
+    require(context.gpu.capability >= 80, "it needs the tensor cores of sm_80 or later")
+    require(not step.problem.interpolate, "it does not interpolate")
+    require(step.accumulator == dtypes.FLOAT32, "it does not sum in float64")
+    require(_holds_input(step), "the input would be rounded to the result's dtype")
+    context.prefer(step.suits_tensor_cores(context.gpu), "the CUDA cores keep up with the memory")
+    if step.y.itemsize == 2:
+        return BF16 if dtypes.is_bfloat16(step.y.dtype) else F16
+    return TF32 if step.problem.tf32 else EXACT
+
+
+def _holds_input(step: ConvStep) -> bool:
+    """Whether the result's dtype holds every value of the input's."""
+    return step.x.dtype == step.y.dtype or step.x.itemsize < step.y.itemsize
+
+
+def with_converted_input(step: ConvStep, context: Context) -> tuple[list[Launch], ConvStep]:
+    """The step on an input of the result's dtype, and the copy that makes one if it has to."""
+    if step.x.dtype == step.y.dtype:
+        return [], step
+    converted = context.scratch(step.x.shape, step.y.dtype, CHANNELS_LAST if step.channels_last else CHANNELS_FIRST)
+    return list(transform.plan(step.x, converted)), replace(step, x=converted)
+
+
+def family_constants(step: ConvStep, math: Math) -> Constants:
+    """What `Operands`, `border_cell` and `Epilogue` are chosen by."""
+    border = step.problem.border if any(axis.is_padded for axis in step.problem.axes) else "zeros"
+    return constants(MATH=f"Math::{math.name}", BORDER=f"Border::{border.title()}") + step.epilogue_constants()
+
+
+def weight_words(weight: View) -> tuple[int, ...]:
+    """A `WeightLayout` of operands.cuh."""
+    return flatten(weight.steps, weight.shape[1:])
