@@ -1,0 +1,74 @@
+// The weight gradient of any convolution, with run-time sizes, steps and border.
+//
+// Constants: INPUT, SUM, THREADS. A block takes `lanes` weights and a share of the runs: the parts of dy's rows that
+// `columns` neighbouring slices of threads cover in at most `run_terms` steps.
+#include "weight_grad/partials.cuh"
+
+struct Sizes {
+  i64 batch, groups, filters, channels;  // the last two of one group
+  Axis d, h, w;
+  i64 border;
+  Steps x, dy;
+  PartialSteps partials;
+  i64 lanes, columns, run_terms, splits;
+};
+
+struct Weight {
+  i64 group, filter, channel, d, h, w;
+};
+
+// Neighbours read neighbouring channels, if those lie together.
+DEVICE Weight weight_of(u64 index, const Sizes& sizes) {
+  Weight at;
+  at.channel = take_digit(index, sizes.channels);
+  at.filter = take_digit(index, sizes.filters);
+  at.group = take_digit(index, sizes.groups);
+  at.w = take_digit(index, sizes.w.kernel);
+  at.h = take_digit(index, sizes.h.kernel);
+  at.d = index;
+  return at;
+}
+
+DEVICE i64 cell_under(const Axis& axis, i64 window, i64 tap, i64 border) {
+  return border_cell(Border(border), window * axis.stride + tap * axis.dilation - axis.before, axis.size);
+}
+
+DEVICE SUM sum_of_run(const INPUT* x, const INPUT* dy, const Sizes& sizes, const Weight& weight, Place start) {
+  const i64 d = cell_under(sizes.d, start.d, weight.d, sizes.border);
+  const i64 h = cell_under(sizes.h, start.h, weight.h, sizes.border);
+  if (d < 0 || h < 0) return 0;
+  x += sizes.x.offset({start.n, weight.group * sizes.channels + weight.channel, d, h, 0});
+  dy += sizes.dy.offset({start.n, weight.group * sizes.filters + weight.filter, start.d, start.h, 0});
+  const i64 stop = min(start.w + sizes.run_terms * sizes.columns, sizes.w.out);
+  SUM sum = 0;
+  ROLLED for (i64 window = start.w; window < stop; window += sizes.columns) {
+    const i64 w = cell_under(sizes.w, window, weight.w, sizes.border);
+    if (w >= 0) sum += convert<SUM>(x[w * sizes.x.w]) * convert<SUM>(dy[window * sizes.dy.w]);
+  }
+  return sum;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    weight_grad_general(const INPUT* __restrict__ x, const INPUT* __restrict__ dy, SUM* __restrict__ partials,
+                        const Sizes sizes) {
+  u32 thread = threadIdx.x, block = blockIdx.x;
+  const i64 lane = take_digit(thread, sizes.lanes), column = take_digit(thread, sizes.columns);
+  const i64 split = take_digit(block, sizes.splits), runs_at_once = THREADS / u32(sizes.lanes * sizes.columns);
+  const Weight weight = weight_of(block * sizes.lanes + lane, sizes);
+  const bool real = weight.d < sizes.d.kernel;
+
+  const i64 run_length = sizes.run_terms * sizes.columns, row_runs = ceil_div(sizes.w.out, run_length);
+  const i64 runs = real ? sizes.batch * sizes.d.out * sizes.h.out * row_runs : 0;
+  double total = 0;  // there may be millions of runs
+  for (i64 run = split * runs_at_once + thread; run < runs; run += sizes.splits * runs_at_once) {
+    Place start = place_of(run, 1, sizes.d.out, sizes.h.out, row_runs, false);
+    start.w = start.w * run_length + column;
+    total += sum_of_run(x, dy, sizes, weight, start);
+  }
+
+  const SUM sum = sum_over_slices<THREADS>(SUM(total), sizes.lanes);
+  if (!real || threadIdx.x >= sizes.lanes) return;
+  const WeightSteps& steps = sizes.partials.weight;
+  partials[split * sizes.partials.split + weight.group * steps.group + weight.filter * steps.filter +
+           weight.channel * steps.channel + weight.d * steps.d + weight.h * steps.h + weight.w * steps.w] = sum;
+}
