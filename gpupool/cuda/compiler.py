@@ -1,0 +1,206 @@
+"""Compiles a kernel file with NVRTC, and keeps the cubins on disk.
+
+CuPy's own compiler will not do: its cache ignores included headers, it flushes subnormals, and it cannot target sm_90a.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gpupool.errors import BackendError
+
+Constants = tuple[tuple[str, int | str], ...]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
+_private_folder_lock = threading.Lock()
+
+
+class CompileError(BackendError):
+    """NVRTC refused a kernel. The message ends with its log."""
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept: `GPUPOOL_CACHE_DIR`, or else the user's cache folder.
+
+    >>> cache_folder().is_absolute()
+    True
+    """
+    import platformdirs
+
+    return Path(os.environ.get("GPUPOOL_CACHE_DIR") or platformdirs.user_cache_dir("gpupool")).absolute()
+
+
+@functools.cache
+def nvrtc_version() -> tuple[int, int]:
+    """NVRTC's major and minor version.
+
+    >>> nvrtc_version() >= (12, 0)
+    True
+    """
+    major, minor = _checked(_nvrtc().nvrtcVersion())
+    return major, minor
+
+
+def translation_unit(source: str, constants: Constants) -> str:
+    """The text to compile: a `#define` for each constant, then the file `source` under `KERNELS`.
+
+    >>> translation_unit("common/basics.cuh", (("Cell", "f16"), ("PADDED", True))).splitlines()[:2]
+    ['#define Cell f16', '#define PADDED 1']
+    """
+    defines = [f"#define {name} {value if isinstance(value, str) else int(value)}" for name, value in constants]
+    return "\n".join([*defines, f'#line 1 "{Path(source).name}"', read_kernel_file(source)])
+
+
+def read_kernel_file(name: str) -> str:
+    """The text of a file under `KERNELS`.
+
+    >>> "#pragma once" in read_kernel_file("common/basics.cuh")
+    True
+    """
+    try:
+        return (KERNELS / name).read_text(encoding="utf-8")
+    except OSError as error:
+        raise CompileError(f"cannot read the kernel file {name}: {error}") from error
+
+
+def included_headers(text: str, read: Callable[[str], str] = read_kernel_file) -> dict[str, str]:
+    """The text of each header that `text` includes, directly or not, and whatever `#if` it stands under.
+
+    >>> sorted(included_headers('#include "ptx/convert.cuh"'))
+    ['common/basics.cuh', 'ptx/convert.cuh']
+    """
+    headers: dict[str, str] = {}
+    wanted = _INCLUDE.findall(text)
+    while wanted:
+        name = wanted.pop()
+        if name not in headers:
+            headers[name] = read(name)
+            wanted += _INCLUDE.findall(headers[name])
+    return headers
+
+
+def build(source: str, constants: Constants, target: str) -> tuple[bytes, str]:
+    """Compile for a target such as `"sm_90a"`, past the cache. Returns the cubin and ptxas's report on it.
+
+    >>> cubin, report = build("common/basics.cuh", (), "sm_80")
+    >>> cubin[1:4]
+    b'ELF'
+    """
+    unit = translation_unit(source, constants)
+    return _compile(source, unit, included_headers(unit), _options(target))
+
+
+def cubin_path(source: str, constants: Constants, target: str) -> Path:
+    """The path of the cubin, which is compiled unless the cache has a sound copy.
+
+    Where the cache cannot be written, the file lies in a temporary folder that lasts as long as the process.
+
+    >>> cubin_path("common/basics.cuh", (), "sm_80").suffix
+    '.cubin'
+    """
+    unit = translation_unit(source, constants)
+    headers, options = included_headers(unit), _options(target)
+    key = _digest(repr((unit, headers, options, nvrtc_version())).encode())
+    name = f"{Path(source).stem}-{target}-{key}.cubin"
+    for folder in _folders_in_use():
+        if _is_sound(folder / name):
+            return folder / name
+    cubin, _ = _compile(source, unit, headers, options)
+    try:
+        return _store(cache_folder() / name, cubin)
+    except OSError:
+        with _private_folder_lock:
+            return _store(Path(_private_folder(os.getpid()).name) / name, cubin)
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What an NVRTC call returned beside its status."""
+    if result[0]:
+        raise CompileError(f"NVRTC failed with {result[0].name}")
+    return result[1:]
+
+
+def _options(target: str) -> list[str]:
+    options = [f"--gpu-architecture={target}", "--std=c++17", "--ftz=false", "--ptxas-options=--verbose"]
+    if nvrtc_version() >= (12, 9):
+        options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit skips ptxas and its report
+    return options
+
+
+def _compile(source: str, unit: str, headers: dict[str, str], options: list[str]) -> tuple[bytes, str]:
+    nvrtc = _nvrtc()
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(unit.encode(), Path(source).name.encode(), len(names), texts, names))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        report = log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            defines = unit.partition("#line")[0]
+            raise CompileError(f"{source} did not compile ({status.name}) with {options[0]} and\n{defines}{report}")
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: object, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
+    (size,) = _checked(get_size(program))
+    buffer = bytearray(size)  # never bytes: Python shares the one-byte ones, and NVRTC would overwrite it
+    _checked(get(program, buffer))
+    return bytes(buffer)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@functools.cache
+def _private_folder(process: int) -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix=f"gpupool-{process}-")
+
+
+def _folders_in_use() -> Iterator[Path]:
+    yield cache_folder()
+    if _private_folder.cache_info().currsize:
+        yield Path(_private_folder(os.getpid()).name)
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        return path.with_suffix(".digest").read_bytes() == _digest(path.read_bytes()).encode()
+    except OSError:
+        return False
+
+
+def _store(path: Path, cubin: bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _write_atomically(path, cubin)
+    _write_atomically(path.with_suffix(".digest"), _digest(cubin).encode())
+    return path
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

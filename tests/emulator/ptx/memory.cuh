@@ -1,0 +1,45 @@
+// CPU twin of kernels/ptx/memory.cuh. A copy lands as late as is legal, and its destination is poison until then, so
+// reading too early and refilling too early both show.
+#pragma once
+#include "common/basics.cuh"
+
+namespace ptx {
+
+inline u32 shared_address(const void* pointer) { return emu::shared_address(pointer); }
+
+template <class Cell>
+Cell* dynamic_shared() {
+  return reinterpret_cast<Cell*>(emu::dynamic);
+}
+
+template <class Word>
+void store_to_global(Word* to, Word bits) {
+  emu::check_global(to, sizeof(Word), sizeof(Word), true);
+  *to = bits;
+}
+inline void store_global(u8* to, u8 bits) { *to = bits; }
+inline void store_global(u16* to, u16 bits) { store_to_global(to, bits); }
+inline void store_global(u32* to, u32 bits) { store_to_global(to, bits); }
+inline void store_global(uint2* to, uint2 bits) { store_to_global(to, bits); }
+inline void store_global(uint4* to, uint4 bits) { store_to_global(to, bits); }
+
+template <int BYTES, bool THROUGH_L1 = false>
+void cp_async(void* to, const void* from, bool real = true) {
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+  if (real && !from) emu::fail("cp.async from a null pointer");
+  emu::copy_later(to, real ? from : nullptr, BYTES);
+}
+
+inline void cp_async_commit() { emu::commit(emu::COPIES + emu::thread); }
+
+template <int PENDING>
+void cp_async_wait() {
+  emu::land(emu::COPIES + emu::thread, PENDING);
+}
+
+inline void cp_async_wait_all() {
+  cp_async_commit();
+  cp_async_wait<0>();
+}
+
+}  // namespace ptx

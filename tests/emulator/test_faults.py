@@ -1,0 +1,163 @@
+"""The emulator catches planted faults, and passes the same kernels without them."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.emulator import ALL_ORDERS, KernelError, load_kernel
+
+SOURCE = Path(__file__).parent / "kernels" / "faults.cu"
+ONE = (1,)
+kernel = functools.partial(load_kernel, SOURCE)
+
+
+def line_of(text):
+    number = next(number for number, line in enumerate(SOURCE.read_text().splitlines(), 1) if text in line)
+    return f"faults.cu:{number}"
+
+
+def test_a_missing_barrier_reads_poison_and_depends_on_the_order(cp):
+    values = np.arange(64, dtype=np.float32)
+    source, target = cp.asarray(values), cp.empty(64, np.float32)
+    kernel("reverse")(ONE, (64,), (source, target, False))
+    assert np.isnan(target.get()[:32]).all()
+
+    cp.machine.orders = ALL_ORDERS
+    with pytest.raises(KernelError, match="depends on the order"):
+        kernel("reverse")(ONE, (64,), (source, target, False))
+    kernel("reverse")(ONE, (64,), (source, target, True))
+    np.testing.assert_array_equal(target.get(), values[::-1])
+
+
+def test_each_order_starts_from_the_same_memory(cp):
+    cp.machine.orders = ALL_ORDERS
+    counts = cp.zeros(24 * 100, np.uint8)
+    kernel("count_visits")((4, 3, 2), ONE, (counts, 100))
+    np.testing.assert_array_equal(counts.get(), np.arange(2400) % 100 == 0)
+
+
+@pytest.mark.parametrize("offset", [-1, 5, 4096, -(10**6)])
+@pytest.mark.parametrize("access", ["read", "write"])
+def test_one_byte_out_of_bounds_is_reported_with_its_line(cp, access, offset):
+    source, target = cp.ones(5, np.uint8), cp.zeros(5, np.uint8)
+    arguments = (source, offset, target, 0) if access == "read" else (source, 0, target, offset)
+    with pytest.raises(KernelError, match=f"out-of-bounds {access} of 1 bytes at offset {offset} ") as caught:
+        kernel("move_byte")(ONE, ONE, arguments)
+    assert line_of(f"// the {access}") in str(caught.value)
+
+    kernel("move_byte")(ONE, ONE, (source, 4, target, 4))
+    assert target.tolist() == [0, 0, 0, 0, 1]
+
+
+def test_null_host_and_freed_pointers_are_refused(cp):
+    target, host = cp.zeros(1, np.uint8), np.full(1, 7, np.uint8)
+    move = kernel("move_byte")
+    for address in (0, host.ctypes.data, cp.zeros(1, np.uint8).data.ptr):
+        with pytest.raises(KernelError, match="freed, host or wild"):
+            move(ONE, ONE, (address, 0, target, 0))
+
+    cp.machine.host_is_reachable = True
+    move(ONE, ONE, (host.ctypes.data, 0, target, 0))
+    assert target.item() == 7
+    with pytest.raises(KernelError, match="out-of-bounds access"):
+        move(ONE, ONE, (0, 0, target, 0))
+
+
+def test_a_misaligned_vector_is_refused(cp):
+    source, target = cp.ones(8, np.float32), cp.zeros(4, np.float32)
+    with pytest.raises(KernelError, match="misaligned"):
+        kernel("move_vector")(ONE, ONE, (source[2:], target))
+    kernel("move_vector")(ONE, ONE, (source[4:], target))
+    assert target.tolist() == [1, 1, 1, 1]
+
+
+def test_shared_memory_has_exact_bounds_and_a_gpus_addresses(cp):
+    addresses = cp.zeros(2, np.uint32)
+    touch = functools.partial(kernel("touch_shared"), ONE, ONE, shared_mem=20)
+    with pytest.raises(KernelError, match="array index 4"):
+        touch((4, 0, addresses))
+    for index in (-1, 5):
+        with pytest.raises(KernelError, match=f"offset {4 * index} of dynamic shared memory"):
+            touch((0, index, addresses))
+    touch((3, 4, addresses))
+    assert addresses[0].item() < addresses[1].item()
+    assert addresses[1].item() % 1024 == 0
+
+
+@pytest.mark.parametrize(("pending", "expected"), [(0, [1, 2]), (1, [1, np.nan]), (2, [np.nan, np.nan])])
+def test_an_asynchronous_copy_is_poison_until_it_is_waited_for(cp, pending, expected):
+    target = cp.zeros(2, np.float32)
+    kernel("copy_async")(ONE, ONE, (cp.asarray(np.float32([1, 2])), target, pending), shared_mem=8)
+    np.testing.assert_array_equal(target.get(), expected)
+
+
+def test_an_asynchronous_copy_checks_its_source(cp):
+    with pytest.raises(KernelError, match="out-of-bounds read of 4 bytes at offset 4 "):
+        kernel("copy_async")(ONE, ONE, (cp.ones(1, np.float32), cp.zeros(2, np.float32), 0), shared_mem=8)
+
+
+def test_a_deadlock_names_the_waits(cp):
+    with pytest.raises(KernelError, match="deadlock: of 64 threads, 1 wait at __syncwarp, 63 wait at __sy") as caught:
+        kernel("split_barriers")(ONE, (64,), ())
+    assert line_of("__syncwarp") in str(caught.value)
+
+
+def test_a_crash_leaves_the_process_usable(cp):
+    value = cp.full(1, 6, np.int64)
+    with pytest.raises(KernelError, match="division by zero"):
+        kernel("divide")(ONE, ONE, (0, value))
+    kernel("divide")(ONE, ONE, (2, value))
+    assert value.item() == 3
+
+
+def test_an_endless_loop_is_stopped(cp):
+    cp.machine.seconds = 1
+    with pytest.raises(KernelError, match="still running after 1 s"):
+        kernel("spin")(ONE, ONE, (cp.zeros(1, np.int32),))
+
+
+def test_the_last_blocks_reach_the_end_of_a_huge_array(cp):
+    cp.machine.last_blocks, cp.machine.orders = 2, ALL_ORDERS
+    counts = cp.empty(2**33, np.uint8)
+    kernel("count_visits")((2**30, 2), ONE, (counts, 4))
+    assert counts[-12::4].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("grid", "block", "shared_bytes"),
+    [((0,), ONE, 0), ((2**31,), ONE, 0), ((1, 65536), ONE, 0), (ONE, (65,), 0), (ONE, ONE, 48 * 1024)],
+)
+def test_a_gpus_launch_limits_hold(cp, grid, block, shared_bytes):
+    cells = cp.zeros(64, np.float32)
+    with pytest.raises(KernelError, match=r"beyond the limit|not within"):
+        kernel("reverse")(grid, block, (cells, cells, True), shared_mem=shared_bytes)
+
+
+def test_more_shared_memory_is_granted_to_one_device_and_up_to_its_limit(cp):
+    barriers = kernel("split_barriers")
+    barriers.max_dynamic_shared_size_bytes = 100_000
+    barriers(ONE, ONE, (), shared_mem=100_000)
+    with cp.cuda.Device(1), pytest.raises(KernelError, match="beyond the limit"):
+        barriers(ONE, ONE, (), shared_mem=100_000)
+    with pytest.raises(KernelError, match="cannot give"):
+        barriers.max_dynamic_shared_size_bytes = cp.machine.gpu.shared_bytes + 1
+
+
+def test_a_struct_passes_by_value_and_arguments_are_checked(cp):
+    source, target = cp.ones(2, np.float32), cp.zeros(2, np.float32)
+    fields, values = [("from", "u8"), ("to", "u8"), ("factor", "f4")], (source.data.ptr, target.data.ptr, 3)
+    scaling = np.array(values, np.dtype(fields, align=True))[()]
+    kernel("scale")(ONE, (2,), (scaling,))
+    assert target.tolist() == [3, 3]
+    assert [(launch.source, launch.entry) for launch in cp.machine.launches] == [("faults.cu", "scale")]
+
+    with pytest.raises(KernelError, match="should have 24 bytes and has 20"):
+        kernel("scale")(ONE, ONE, (np.array(values, fields)[()],))
+    with pytest.raises(KernelError, match="takes 1 arguments and was given 2"):
+        kernel("scale")(ONE, ONE, (scaling, 1))
+    with pytest.raises(KernelError, match="takes 0 arguments and was given 1"):
+        kernel("split_barriers")(ONE, ONE, (1,))
+    with cp.cuda.Device(1), pytest.raises(KernelError, match="device 0's memory from device 1"):
+        kernel("scale")(ONE, ONE, (scaling,))
