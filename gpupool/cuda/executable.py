@@ -42,10 +42,11 @@ class _Allocation(NamedTuple):
 class Executable:
     """Runs a plan. Its buffers are the task's arrays, then the new results, then the scratch, then a null pointer."""
 
-    def __init__(self, plan: Plan, device_id: int) -> None:
+    def __init__(self, plan: Plan, signatures: Sequence[Signature], device_id: int) -> None:
         self.plan = plan
         self.device_id = device_id
         self._allocations = [_allocation(position, view) for position, view in plan.new_results]
+        self._stretches = {buffer: _stretch(*given[:3]) for buffer, given in enumerate(signatures) if given}
         self._launches = _load(plan.launches, device_id)
         self._empty = device.cupy().ndarray
         self._current_device = device.cupy().cuda.runtime.getDevice
@@ -67,12 +68,27 @@ class Executable:
         self.launch(addresses)
         return results
 
+    def is_apart(self, buffer: int, addresses: list[int]) -> bool:
+        """Whether one of the task's arrays lies wholly outside the stretch of memory that each other one covers."""
+        low, high = (addresses[buffer] + end for end in self._stretches[buffer])
+        return all(
+            addresses[other] + last <= low or addresses[other] + first >= high
+            for other, (first, last) in self._stretches.items()
+            if other != buffer
+        )
+
     def launch(self, addresses: list[int]) -> None:
         """Launches on the current device and stream, for a caller that has allocated the buffers itself."""
         addresses.append(0)
         for kernel, grid, block, pointers, sizes, shared_bytes in self._launches:
             arguments: list[Any] = [addresses[buffer] + offset for buffer, offset in pointers]
             kernel(grid, block, (*arguments, sizes), shared_mem=shared_bytes)
+
+
+def _stretch(shape: Shape, strides: tuple[int, ...], dtype: DType) -> tuple[int, int]:
+    """The bytes that an array covers, from its address."""
+    ends = [max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + dtype.itemsize
 
 
 def _allocation(position: int, view: View) -> _Allocation:
@@ -107,7 +123,7 @@ def executable_for(task: Task, signatures: tuple[Signature, ...]) -> Executable:
     """The first signature's device runs the task."""
     device.require_usable()
     device_id = next(signature[-1] for signature in signatures if signature)
-    return Executable(plan_task(task, signatures, device.describe(device_id)), device_id)
+    return Executable(plan_task(task, signatures, device.describe(device_id)), signatures, device_id)
 
 
 def run(task: Task, *arrays: DeviceArray | None) -> tuple[DeviceArray | None, ...]:

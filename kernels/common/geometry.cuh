@@ -62,6 +62,12 @@ struct Axis {
   }
 };
 
+// What an average over a window divides by. An `override` of 0 is none.
+DEVICE i64 divisor_of(Span d, Span h, Span w, bool count_padding, i64 override) {
+  if (override) return override;
+  return count_padding ? d.padded_count * h.padded_count * w.padded_count : d.count * h.count * w.count;
+}
+
 // The place of the index-th cell of an array, counted with channels or columns changing fastest.
 DEVICE Place place_of(u64 index, i64 channels, i64 depth, i64 height, i64 width, bool channels_last) {
   Place at;

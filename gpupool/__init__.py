@@ -1,0 +1,83 @@
+"""Convolution across channels, and max and average pooling, on CUDA kernels with a NumPy fallback.
+
+>>> gp.max_pool2d([[1, 2, 4, 3], [6, 2, 9, 8], [7, 1, 5, 4], [3, 2, 1, 0]], 2).tolist()
+[[6, 9], [7, 5]]
+"""
+
+import importlib
+from types import ModuleType
+
+from gpupool.arrays import asarray, asnumpy
+from gpupool.backend import get_backend, set_backend, use_backend
+from gpupool.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from gpupool.errors import BackendError
+from gpupool.explanation import explain
+from gpupool.grad import vjp
+from gpupool.pool import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    min_pool1d,
+    min_pool2d,
+    min_pool3d,
+    sum_pool1d,
+    sum_pool2d,
+    sum_pool3d,
+)
+from gpupool.pool_rules import Pool
+from gpupool.problem import output_size
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Pool",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "asarray",
+    "asnumpy",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "explain",
+    "get_backend",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
+    "output_size",
+    "set_backend",
+    "sum_pool1d",
+    "sum_pool2d",
+    "sum_pool3d",
+    "use_backend",
+    "vjp",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`gp.plot` and `gp.torch` load on first use, since they import large libraries."""
+    if name in ("plot", "torch"):
+        return importlib.import_module(f"gpupool.{name}")
+    raise AttributeError(f"module 'gpupool' has no attribute {name!r}")

@@ -1,0 +1,38 @@
+"""Plans fold.cu: the gradient of padding. The interior is a copy, and only cells near an edge gather more."""
+
+import math
+
+from gpupool import dtypes
+from gpupool.cuda.plan import transform
+from gpupool.cuda.plan.launch import Launch, constants, flatten, type_name
+from gpupool.cuda.plan.steps import channels_last
+from gpupool.problem import BORDERS, Convolution, ceil_div
+from gpupool.views import View, window
+
+THREADS = 256
+
+
+def plan(problem: Convolution, padded: View, dx: View) -> list[Launch]:
+    interior = window(padded, [range(axis.before, axis.before + axis.size) for axis in problem.axes])
+    launches = transform.plan(interior, dx)
+    value = dtypes.accumulator(dx.dtype, dx.dtype)
+    for along, axis in enumerate(problem.axes):
+        if not (axis.before or axis.after):
+            continue
+        rim = list(problem.sizes)
+        rim[along] = min(axis.size, 2 * (max(axis.before, axis.after) + 1))
+        cells = math.prod((*dx.shape[:2], *rim))
+        sizes = (cells, dx.shape[1], channels_last(dx), BORDERS.index(problem.border), rim)
+        launches.append(
+            Launch(
+                "fold.cu",
+                "fold",
+                constants(ELEMENT=type_name(dx.dtype), VALUE=type_name(value), THREADS=THREADS),
+                (ceil_div(cells, THREADS),),
+                THREADS,
+                (padded, dx),
+                flatten(sizes, problem.axes, padded.steps, dx.steps),
+                summary=f"gathers the {problem.border} border's gradient",
+            )
+        )
+    return launches

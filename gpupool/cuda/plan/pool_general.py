@@ -1,0 +1,42 @@
+"""Plans pool_general.cu, which takes every pooling step."""
+
+import numpy as np
+
+from gpupool.cuda.plan.launch import Context, Launch, constants, flatten
+from gpupool.cuda.plan.steps import C, PoolStep
+from gpupool.cuda.plan.team import THREADS, Team, shares, team_of, wanted_workers
+
+_STATE = np.dtype("V16")  # room for any reducer's state
+_MOST_STATES = 2**20
+_MOST_SPLITS = 2**12
+
+
+def plan(step: PoolStep, context: Context) -> list[Launch]:
+    problem, x, y, last = step.problem, step.x, step.y, step.channels_last
+    workers = wanted_workers(y.size, problem.taps, context.gpu)
+    team = team_of(workers, y.shape[C] if last else 1)
+    splits = workers // team.lanes
+    while splits > 1 and (splits > _MOST_SPLITS or splits * y.size > _MOST_STATES):
+        splits //= 2
+    states = context.scratch((splits, y.size), _STATE) if splits > 1 else None
+    sizes = flatten(
+        (y.size, y.shape[C], last, problem.count_padding, problem.divisor or 0, splits),
+        shares(team.lanes * splits, [axis.kernel for axis in problem.axes]),
+        problem.axes,
+        (x.steps, y.steps, (step.indices or y).steps),
+    )
+
+    def launch(entry: str, team: Team, splits: int) -> Launch:
+        return Launch(
+            "pool_general.cu",
+            entry,
+            step.reducer_constants() + constants(THREADS=THREADS, STATE_BYTES=_STATE.itemsize),
+            (team.blocks(y.size), splits),
+            THREADS,
+            (x, y, step.indices, states),
+            flatten(team, sizes),
+            summary=f"general kernel, {team.lanes * splits} threads to a window",
+        )
+
+    windows = launch("pool_windows", team, splits)
+    return [windows, launch("pool_splits", team_of(splits), 1)] if states else [windows]

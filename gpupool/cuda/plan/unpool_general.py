@@ -1,0 +1,30 @@
+"""Plans unpool_general.cu, which takes every gradient of pooling."""
+
+from gpupool import dtypes
+from gpupool.cuda.plan.launch import Context, Launch, constants, enumerator, flatten, type_name
+from gpupool.cuda.plan.steps import C, UnpoolStep, indices_constant
+from gpupool.cuda.plan.team import THREADS
+from gpupool.problem import ceil_div
+
+
+def plan(step: UnpoolStep, context: Context) -> list[Launch]:
+    problem, dy, dx = step.problem, step.dy, step.dx
+    sizes = (dx.size, dx.shape[C], step.channels_last, problem.count_padding, problem.divisor or 0)
+    return [
+        Launch(
+            "unpool_general.cu",
+            "unpool",
+            constants(
+                ELEMENT=type_name(dx.dtype),
+                VALUE=type_name(dtypes.accumulator(dy.dtype, dx.dtype)),
+                KIND=f"Reduction::{enumerator(problem.kind)}",
+                INDICES=indices_constant(step.indices),
+                THREADS=THREADS,
+            ),
+            (ceil_div(dx.size, THREADS),),
+            THREADS,
+            (dy, step.indices, dx),
+            flatten(sizes, problem.axes, dy.steps, (step.indices or dy).steps, dx.steps),
+            summary="general kernel, a thread to a cell",
+        )
+    ]

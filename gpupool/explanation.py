@@ -1,0 +1,88 @@
+"""`explain`: what a call would do, with nothing run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpupool import arrays, dtypes, host
+from gpupool.backend import get_backend
+from gpupool.backward import Backward, Blueprint, Forward
+from gpupool.cuda import device
+from gpupool.cuda.device import Signature
+from gpupool.cuda.plan.gpu import H100, Gpu
+from gpupool.cuda.plan.planner import Plan, plan_task
+from gpupool.dispatch import Call, checked, request_of
+from gpupool.views import Array, View, memory_order
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """The backend that `op(*args, **kwargs)` would use and why; on CUDA also its kernels and tiles. It runs nothing.
+
+    Where no GPU is usable, the kernels are those that an H100 would get.
+
+    >>> with gp.use_backend("numpy"):
+    ...     print(gp.explain(gp.max_pool2d, np.ones((4, 4)), 2))
+    max_pool2d: (4, 4) float64 to (2, 2) float64
+    backend: numpy, because the backend is set to "numpy"
+    """
+    call = checked(*request_of(op, *args, **kwargs))
+    operation, x = call.operation, call.input
+    shape = operation.result_shape(x.shape, () if call.weight is None else call.weight.shape)
+    lines = [f"{op.__name__}: {x.shape} {x.dtype.name} to {shape} {operation.dtype.name}"]
+    if arrays.is_dask(x):
+        chunks = f'lazy: {x.npartitions} Dask chunks, each run where it is under the "{get_backend()}" backend'
+        return "\n".join([*lines, chunks])
+    if arrays.on_device(x) and get_backend() != "numpy":
+        verdict = host.Verdict(True, "the input is on the GPU")
+    else:
+        verdict = host.verdict(operation, x, call.weight)
+    lines.append(f"backend: {'cuda' if verdict.on_gpu else 'numpy'}, because {verdict.reason}")
+    if get_backend() == "numpy":
+        return "\n".join(lines)
+    if reason := device.unusable_reason():
+        gpu = H100
+        lines.append(f"the CUDA backend cannot run: {reason}")
+    else:
+        gpu = device.describe(x.data.device_id if arrays.on_device(x) else device.current())
+    lines.append(f"kernels {'on' if verdict.on_gpu and not reason else 'if it were on'} {gpu.name} ({gpu.target}):")
+    return "\n".join([*lines, *_plan_lines(_plan(call, gpu))])
+
+
+def plans(op: Callable[..., Any], /, *args: Any, gpu: Gpu = H100, gradients: bool = False, **kwargs: Any) -> list[Plan]:
+    """The plan that `gpu` would run, or those of `vjp` and its pullback. Only the arrays' layouts are read.
+
+    Host arrays stand for device arrays with the same strides, which start on a 16-byte boundary.
+    """
+    call = checked(*request_of(op, *args, **kwargs))
+    operation, given = call.operation, call[1:4]
+    signatures = [_signature(array) for array in given]
+    if not gradients:
+        return [plan_task(operation, [*signatures, _signature(call.out)], gpu)]
+    forward = plan_task(Forward(operation), signatures, gpu)
+    result, _, *saved = map(_signature, forward.results)
+    backward = Backward(operation, *(None if a is None else Blueprint.of(a, operation.dtype) for a in given))
+    return [forward, plan_task(backward, [result, *signatures[:2], *saved], gpu)]
+
+
+def _plan(call: Call, gpu: Gpu) -> Plan:
+    """Host arrays reach the GPU as dense copies."""
+    copies = [
+        a if a is None or arrays.on_device(a) else View.dense(0, dtypes.native(a.dtype), a.shape, memory_order(a))
+        for a in call[1:]
+    ]
+    return plan_task(call.operation, [_signature(array) for array in copies], gpu)
+
+
+def _signature(array: Array | None) -> Signature:
+    if array is None or arrays.on_device(array):
+        return device.identify([array])[1][0]
+    return array.shape, array.strides, dtypes.native(array.dtype), 0, 0
+
+
+def _plan_lines(plan: Plan) -> list[str]:
+    lines = [
+        f"  {launch.source} {launch.entry}: {launch.summary}; grid {launch.grid}, {launch.threads} threads"
+        + (f", {launch.shared_bytes:,} shared bytes" if launch.shared_bytes else "")
+        for launch in plan.launches
+    ]
+    lines += [f"  scratch: {plan.scratch_bytes:,} bytes"] if plan.scratch_bytes else []
+    return lines + [f"  declined by {reason}" for reason in plan.declined]

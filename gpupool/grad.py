@@ -1,0 +1,79 @@
+"""`vjp`: a result, and the function that pulls a gradient back through it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpupool import arrays, dtypes, host, reference
+from gpupool.backend import get_backend
+from gpupool.backward import Backward, Blueprint, Forward
+from gpupool.cuda import device, executable
+from gpupool.dispatch import Call, checked, request_of
+from gpupool.problem import Convolution
+from gpupool.views import Array
+
+
+def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """`op(*args, **kwargs)` and its pullback, which maps the result's gradient to those of input, weight and bias.
+
+    The pullback returns one gradient for each of them that was given, where that operand is, and the same bits on
+    every run. It reads the input and the weight again, so update them after calling it, not before.
+
+    >>> y, pullback = gp.vjp(gp.conv1d, [1.0, 2, 3], [1.0, 10])
+    >>> [gradient.tolist() for gradient in pullback([1, 1])]
+    [[1.0, 11.0, 10.0], [3.0, 5.0]]
+    """
+    rules, options, operands = request_of(op, *args, **kwargs)
+    if operands[3] is not None:
+        raise ValueError("vjp does not take out=")
+    call = checked(rules, options, operands)
+    _refuse_what_has_no_gradient(call)
+    operation, given = call.operation, call[1:4]
+    backward = Backward(operation, *(None if a is None else Blueprint.of(a, operation.dtype) for a in given))
+    worker = _worker(call)
+    run = reference.run if worker is None else executable.run
+
+    x, weight, bias = (_moved(*pair, worker) for pair in zip(given, ("input", "weight", "bias"), strict=True))
+    result, indices, *saved = run(Forward(operation), x, weight, bias)
+    homes, shape = [_home(array) for array in given], result.shape
+    inputs = (None, None) if weight is None else (x, weight)
+
+    def pullback(grad: Any) -> tuple[Any, ...]:
+        dy = arrays.accept_parameter(grad, "grad")
+        if dy is None or dy.shape != shape:
+            raise ValueError(f"grad must have the result's shape {shape}, but has {getattr(dy, 'shape', None)}")
+        dtypes.checked(dy.dtype, "grad")
+        gradients = run(backward, _moved(dy, "grad", worker), *inputs, *saved)
+        return tuple(_moved(g, "gradient", home) for g, home in zip(gradients, homes, strict=True) if g is not None)
+
+    result, indices = (_moved(array, "result", homes[0]) for array in (result, indices))
+    return result if indices is None else (result, indices), pullback
+
+
+def _refuse_what_has_no_gradient(call: Call) -> None:
+    problem, x = call.operation.problem, call.input
+    if arrays.is_dask(x) or arrays.is_masked(x):
+        raise TypeError("vjp takes neither Dask nor masked input; pass a plain array, from .compute() or .filled()")
+    if not dtypes.is_float(x.dtype):
+        raise TypeError(f"vjp needs a floating-point input, but got {x.dtype}; convert it with .astype()")
+    interpolates, pool = (problem.interpolate, problem.pool) if isinstance(problem, Convolution) else (False, problem)
+    if interpolates or (pool and pool.omit):
+        raise ValueError('vjp takes only the default nan_policy, "propagate"')
+
+
+def _home(array: Array | None) -> int | None:
+    """The array's GPU, or None for the host."""
+    return array.data.device_id if array is not None and arrays.on_device(array) else None
+
+
+def _worker(call: Call) -> int | None:
+    """The GPU that does the work, or None for NumPy."""
+    if arrays.on_device(call.input):
+        return None if get_backend() == "numpy" else _home(call.input)
+    if not host.verdict(call.operation, call.input, call.weight).on_gpu:
+        return None
+    device.require_usable()
+    return device.current()
+
+
+def _moved(array: Array | None, name: str, home: int | None) -> Any:
+    return arrays.to_host(array) if home is None else arrays.to_device(array, home, name)

@@ -1,0 +1,94 @@
+"""Masked arrays, as plain operations on their filled data and on their masks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpupool import dtypes
+from gpupool.operands import LOGICAL, Filters, Layout
+from gpupool.operation import Operation
+from gpupool.problem import Convolution, Pooling
+from gpupool.views import Array
+
+# run(operation, x, weight, bias) -> (result, indices or None), on plain host arrays.
+Run: TypeAlias = Callable[..., tuple[Array, Any]]
+
+
+def run(
+    run_plain: Run, operation: Operation, x: Array, weight: Array | None, bias: Array | None, out: Array | None
+) -> tuple[Array, Array | None]:
+    layout = operation.layout
+    data, mask = layout.source.logical(np.asarray(x.data)), layout.source.logical(np.ma.getmaskarray(x))
+    logical = replace(operation, layout=Layout(channels_last=layout.channels_last))
+    if isinstance(operation.problem, Convolution):
+        values, hidden = _convolve(run_plain, logical, operation.problem, data, mask, weight, bias)
+        indices = None
+    else:
+        values, hidden, indices = _pool(run_plain, logical, operation.problem, data, mask)
+
+    def restored(array: Array) -> Array:
+        return np.ma.MaskedArray(layout.target.restore(array), layout.target.restore(hidden).copy("K"))
+
+    result = restored(values)
+    if values.dtype == dtypes.native(x.dtype) and not dtypes.is_bfloat16(x.dtype):
+        result.fill_value = x[...].fill_value
+    if out is not None:
+        out[...] = result
+    return result if out is None else out, None if indices is None else restored(indices)
+
+
+def _filled(data: Array, mask: Array, value: Any, dtype: dtypes.DType | None = None) -> Array:
+    copy = data.astype(dtype or dtypes.native(data.dtype))
+    np.copyto(copy, np.array(value, copy.dtype), where=mask)
+    return copy
+
+
+def _pool(run_plain: Run, operation: Operation, problem: Pooling, data: Array, mask: Array) -> tuple[Array, Array, Any]:
+    """Masked cells are left out as NaN is by "omit", and a window with no other cell is masked."""
+    total = replace(problem, kind="sum", omit=False)
+    counts, _ = run_plain(Operation(total, dtypes.INT64, operation.layout), (~mask).view(np.int8))
+    if problem.omit and dtypes.is_float(data.dtype):
+        values, indices = run_plain(operation, _filled(data, mask, np.nan))
+    elif problem.kind == "avg":
+        wide = dtypes.accumulator(data.dtype, operation.dtype)
+        sums, indices = run_plain(Operation(total, wide, operation.layout), _filled(data, mask, 0))
+        values = np.divide(sums, np.maximum(counts, 1), out=sums).astype(operation.dtype, copy=False)
+    else:
+        values, indices = run_plain(operation, _filled(data, mask, dtypes.neutral(data.dtype, problem.kind)))
+    if indices is not None:
+        # A masked cell wins only a tie with its filling, and then the window's first other cell is as good.
+        _, first = run_plain(Operation(replace(total, kind="max"), mask.dtype, operation.layout, None, True), ~mask)
+        planes = np.indices(indices.shape, sparse=True)[:2]
+        np.copyto(indices, first, where=mask[(*planes, *np.unravel_index(indices, mask.shape[2:]))])
+    return values, counts == 0, indices
+
+
+def _convolve(
+    run_plain: Run, operation: Operation, problem: Convolution, data: Array, mask: Array, weight: Array, bias: Any
+) -> tuple[Array, Array]:
+    """An output that touches a masked cell is masked, unless interpolation has filled it."""
+    unpooled = replace(operation, problem=replace(problem, pool=None))
+    hidden = _touched(run_plain, unpooled, problem, mask, weight)
+    if problem.interpolate:
+        values, _ = run_plain(unpooled, _filled(data, mask, np.nan, dtypes.float_result(data.dtype)), weight, bias)
+        hidden &= values != values
+    else:
+        values, _ = run_plain(unpooled, _filled(data, mask, 0), weight, bias)
+    if problem.pool:
+        pooling = Operation(problem.pool, operation.dtype, operation.layout)
+        values, hidden, _ = _pool(run_plain, pooling, problem.pool, values, hidden)
+    return values, hidden
+
+
+def _touched(run_plain: Run, operation: Operation, problem: Convolution, mask: Array, weight: Array) -> Array:
+    """Which outputs have a masked cell in their window. The filters of a group all give the same answer."""
+    assert operation.filters
+    groups, (batch, channels) = operation.filters.groups, mask.shape[:2]
+    by_group = mask.reshape(batch, groups, channels // groups, *mask.shape[2:]).any(axis=2)
+    window_only = Convolution(problem.axes, problem.border, transposed=problem.transposed)
+    counting = Operation(window_only, dtypes.FLOAT32, operation.layout, Filters(LOGICAL, groups, shared=True))
+    counts, _ = run_plain(counting, by_group, np.ones((1, 1, *(axis.kernel for axis in problem.axes)), np.float32))
+    filters = operation.logical_result_shape(mask.shape, weight.shape)[1]
+    return np.repeat(counts > 0, filters // groups, axis=1)

@@ -1,0 +1,74 @@
+"""Checks an `out=` array against the result that it is to hold, and against the inputs."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool import arrays, dtypes
+from gpupool.cuda import device
+from gpupool.dtypes import DType
+from gpupool.views import Array, Shape
+
+_OVERLAP_EFFORT = 10**5  # an exact answer can take exponential time
+
+
+def accept_out(out: Any, shape: Shape, dtype: DType, inputs: Mapping[str, Array | None]) -> Array:
+    """`out` as an array to write to. `inputs` has the call's arrays by name, with "input" among them."""
+    x = inputs["input"]
+    if arrays.is_dask(x):
+        raise ValueError("out= cannot take the result of a Dask array, which is lazy; use dask.array.store")
+    if not isinstance(out, np.ndarray) and (not device.is_array(out) or hasattr(out, "requires_grad")):
+        raise TypeError(f"out must be a NumPy or CuPy array, but got {type(out).__name__}")
+    target = arrays.accept(out, "out")
+    if arrays.is_masked(x) and not arrays.is_masked(target):
+        raise TypeError("input is masked, so out must be a numpy.ma array, or the result's mask would be lost")
+    if _place(target) != _place(x):
+        raise ValueError(f"out is on {_place(target)}, but the result stays with input, on {_place(x)}")
+    if target.shape != shape:
+        raise ValueError(f"out has shape {target.shape}, but the result has shape {shape}")
+    if dtypes.native(target.dtype) != dtype:
+        raise ValueError(f"out has dtype {target.dtype}, but the result has dtype {dtype}")
+    _check_writable(target)
+    for name, array in inputs.items():
+        if array is not None and _place(array) == _place(x) and _overlap(_addresses(target), _addresses(array)):
+            raise ValueError(f"out overlaps {name} in memory, and inputs are never written; pass a separate array")
+    return target
+
+
+def _place(array: Array) -> str:
+    return f"GPU {array.data.device_id}" if arrays.on_device(array) else "the host"
+
+
+def _addresses(array: Array) -> NDArray[Any]:
+    """A NumPy array at the same addresses, for NumPy's overlap test. It is never read."""
+    if not arrays.on_device(array):
+        return np.asarray(array)
+    if not array.size:
+        return np.empty(0)
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.dtype.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (array.data.ptr, True), "version": 3}))
+
+
+def _overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _check_writable(out: Array) -> None:
+    itemsize = out.dtype.itemsize
+    axes = sorted((abs(stride), extent) for stride, extent in zip(out.strides, out.shape, strict=True) if extent > 1)
+    covered = itemsize
+    for stride, extent in axes if out.size else ():
+        if stride < covered:
+            raise ValueError("out overlaps itself in memory, as a broadcast array does; pass an ordinary array")
+        covered += stride * (extent - 1)
+    if not arrays.on_device(out):
+        if not out.flags.writeable:
+            raise ValueError("out is read-only")
+    elif any(step % itemsize for step in (out.data.ptr, *(stride for stride, _ in axes))):
+        raise ValueError(f"out is not aligned to its {itemsize}-byte elements, as an array on a GPU must be")

@@ -1,0 +1,97 @@
+"""Checks a pooling call, and turns it into an Operation."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from gpupool import arguments, dtypes
+from gpupool.arguments import Padding, Sizes, frozen
+from gpupool.operands import input_layout
+from gpupool.operation import Operation, Spec
+from gpupool.problem import POOLINGS, Pooling, adaptive_axes, sliding_axes
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The pooling that follows a convolution: "max", "min", "avg" or "sum", with that function's options.
+
+    >>> gp.conv1d([1.0, 2, 3, 4, 5], [1, 1], pool=gp.Pool("max", 2)).tolist()
+    [5.0, 9.0]
+    """
+
+    kind: str
+    kernel_size: Sizes
+    stride: Sizes | None = None
+    padding: Padding = 0
+    _: KW_ONLY
+    dilation: Sizes = 1
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+    nan_policy: str = "propagate"
+
+    def __post_init__(self) -> None:
+        arguments.choice(self.kind, "the pool's kind", POOLINGS)
+        arguments.choice(self.nan_policy, "the pool's nan_policy", ("propagate", "omit"))
+        fields = vars(self)
+        for name in ("kernel_size", "stride", "padding", "dilation", "divisor_override"):
+            if type(fields[name]) is not int:
+                fields[name] = frozen(fields[name], name)
+        if self.kind != "avg" and (self.divisor_override is not None or not self.count_include_pad):
+            raise ValueError(f'count_include_pad and divisor_override belong to an "avg" pool, not to "{self.kind}"')
+
+
+def pooling(pool: Pool, sizes: Sequence[int], source: Spec, result: dtypes.DType, adaptive: bool = False) -> Pooling:
+    """With `adaptive`, the pool's `kernel_size` is the output size."""
+    if adaptive:
+        axes = adaptive_axes(sizes, pool.kernel_size)
+    else:
+        stride = pool.kernel_size if pool.stride in (None, ()) else pool.stride
+        ceil_mode = arguments.flag(pool.ceil_mode, "ceil_mode")
+        axes = sliding_axes(sizes, pool.kernel_size, stride, pool.padding, pool.dilation, ceil_mode)
+    skips_cells = pool.nan_policy == "omit" or source.masked
+    count_padding = arguments.flag(pool.count_include_pad, "count_include_pad")
+    divisor = pool.divisor_override
+    if divisor is not None:
+        if not arguments.whole(divisor, "divisor_override", -arguments.LARGEST_SIZE):
+            raise ValueError("divisor_override cannot be 0")
+        if skips_cells:
+            raise ValueError('divisor_override cannot go with nan_policy="omit" or a mask, which count valid cells')
+    problem = Pooling(axes, pool.kind, count_padding, divisor, pool.nan_policy == "omit" and dtypes.is_float(result))
+    needs_a_cell = problem.selects or (pool.kind == "avg" and not (count_padding or divisor or skips_cells))
+    if needs_a_cell and any(axis.has_empty_window() for axis in axes):
+        raise ValueError(
+            f"with padding {pool.padding!r}, kernel_size {pool.kernel_size} and dilation {pool.dilation}, a window "
+            f"holds only padding, so it has no {'average' if pool.kind == 'avg' else pool.kind}; use less padding"
+        )
+    return problem
+
+
+def pool_rules(
+    x: Spec,
+    _weight: None,
+    _bias: None,
+    rank: int,
+    kind: str,
+    window: tuple[Any, ...],
+    nan_policy: str,
+    layout: Any,
+    return_indices: bool = False,
+    dtype: Any = None,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Operation:
+    """`window` is (kernel_size, stride, padding, dilation, ceil_mode), or (output_size,) for adaptive pooling."""
+    frames = input_layout(x.shape, rank, layout, pooling=True)
+    arguments.choice(nan_policy, "nan_policy for pooling", ("propagate", "omit"))
+    pool = Pool(
+        kind,
+        **dict(zip(("kernel_size", "stride", "padding", "dilation", "ceil_mode"), window, strict=False)),
+        count_include_pad=count_include_pad,
+        divisor_override=divisor_override,
+        nan_policy=nan_policy,
+    )
+    result_type = {"avg": dtypes.float_result, "sum": dtypes.sum_result}.get(kind)
+    result = result_type(x.dtype, dtype) if result_type else x.dtype
+    problem = pooling(pool, frames.source.logical_shape(x.shape)[-rank:], x, result, adaptive=len(window) == 1)
+    return Operation(problem, result, frames, return_indices=arguments.flag(return_indices, "return_indices"))

@@ -1,0 +1,81 @@
+"""Activations and their slopes. NaN stays NaN."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool import dtypes
+
+Values: TypeAlias = NDArray[Any]
+
+_LEAKY_SLOPE = 0.01
+_NORMAL_REACH = 10  # beyond it the normal distribution's share is 0 or 1 to every digit
+_NORMAL_GRID = 512
+
+
+def _logistic(v: Values) -> Any:
+    return 1 / (1 + np.exp(-v))
+
+
+def _normal_density(v: Values) -> Any:
+    return np.exp(-0.5 * v * v) / math.sqrt(2 * math.pi)
+
+
+@functools.cache
+def _normal_shares() -> Values:
+    points = range(-_NORMAL_REACH * _NORMAL_GRID, _NORMAL_REACH * _NORMAL_GRID + 1)
+    return np.array([0.5 * math.erfc(-point / _NORMAL_GRID / math.sqrt(2)) for point in points])
+
+
+def _normal_share(v: Values) -> Any:
+    """NumPy has no erf. Four Taylor terms from the nearest tabulated point are exact in float64."""
+    within = np.fmin(np.fmax(v, -_NORMAL_REACH), _NORMAL_REACH)
+    point = np.rint(within * _NORMAL_GRID)
+    near = point / _NORMAL_GRID
+    step, square = within - near, near * near
+    series = step * (1 - step * (near / 2 - step * ((square - 1) / 6 - step * near * (square - 3) / 24)))
+    share = _normal_shares()[point.astype(np.intp) + _NORMAL_REACH * _NORMAL_GRID].astype(v.dtype, copy=False)
+    return np.where(v < -_NORMAL_REACH, 0, share + _normal_density(near) * series)
+
+
+_ACTIVATIONS: dict[str | None, Callable[[Values], Any]] = {
+    None: lambda v: v,
+    "relu": lambda v: np.maximum(v, 0),
+    "relu6": lambda v: np.clip(v, 0, 6),
+    "leaky_relu": lambda v: np.maximum(v, v * _LEAKY_SLOPE),
+    "silu": lambda v: v * _logistic(v),
+    "gelu": lambda v: v * _normal_share(v),
+    "sigmoid": _logistic,
+    "tanh": np.tanh,
+}
+
+# A flat stretch gives 0 whatever the gradient is.
+_TIMES_SLOPE: dict[str, Callable[[Values, Values], Any]] = {
+    "relu": lambda v, gradient: np.where(v <= 0, 0, gradient),
+    "relu6": lambda v, gradient: np.where((v <= 0) | (v >= 6), 0, gradient),
+    "leaky_relu": lambda v, gradient: np.where(v > 0, gradient, gradient * _LEAKY_SLOPE),
+    "silu": lambda v, gradient: gradient * _logistic(v) * (1 + v * _logistic(-v)),
+    "gelu": lambda v, gradient: gradient * (_normal_share(v) + v * _normal_density(v)),
+    "sigmoid": lambda v, gradient: gradient * _logistic(v) * _logistic(-v),
+    "tanh": lambda v, gradient: gradient * 4 * _logistic(2 * v) * _logistic(-2 * v),
+}
+
+
+def activate(activation: str | None, values: Values) -> Any:
+    return _ACTIVATIONS[activation](values)
+
+
+def transform(source: Values | None, target: Values, activation: str | None = None) -> None:
+    values = np.zeros(1, target.dtype) if source is None else source
+    if activation:
+        values = activate(activation, values.astype(dtypes.accumulator(values.dtype, target.dtype), copy=False))
+    target[...] = values
+
+
+def times_slope(activation: str, sums: Values, dy: Values, target: Values) -> None:
+    wide = dtypes.accumulator(target.dtype, target.dtype)
+    target[...] = _TIMES_SLOPE[activation](sums.astype(wide, copy=False), dy.astype(wide, copy=False))

@@ -1,0 +1,22 @@
+"""Cuts a result into blocks whose temporaries stay in the processor's cache."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from gpupool.problem import ceil_div
+
+
+def blocks(
+    extents: Sequence[int], order: Sequence[int], fits: Callable[[list[int]], bool], least: Sequence[int] | None = None
+) -> Iterator[tuple[range, ...]]:
+    """Boxes that cover `extents`. Their sides shrink in `order`, but not below `least`, until `fits(sides)`."""
+    sides = list(extents)
+    for axis in order:
+        shortest = min(least[axis], extents[axis]) if least else 1
+        while sides[axis] > shortest and not fits(sides):
+            sides[axis] = max(ceil_div(sides[axis], 2), shortest)
+    return itertools.product(*map(_cut, extents, sides))
+
+
+def _cut(extent: int, side: int) -> list[range]:
+    return [range(start, min(start + side, extent)) for start in range(0, extent, side)]

@@ -1,0 +1,77 @@
+"""Reduces windows along one axis, in a number of passes that grows with the logarithm of their length.
+
+Nothing is ever subtracted, so a NaN or a huge value stays inside its own windows.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool.problem import Axis
+
+# Arrays of one shape: the values, and their positions or counts if the reducer has any.
+State: TypeAlias = tuple[NDArray[Any], ...]
+
+
+class Reducer(NamedTuple):
+    """`join` is associative, and its first state's cells come first. Padding counts as `identity`."""
+
+    identity: tuple[Any, ...]
+    join: Callable[[State, State], State]
+
+
+SUM = Reducer((0, 0), lambda a, b: tuple(map(np.add, a, b)))
+
+
+def slide(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
+    """The state of each of the axis's windows along dimension `dim`."""
+    if axis.is_identity:
+        return state
+    if axis.bins:
+        windows = np.arange(axis.out)
+        return reduce_runs(state, dim, axis.start(windows), axis.stop(windows), reducer)
+    if axis.is_padded:
+        state = _padded(state, dim, axis.before, max(axis.reach, axis.before + axis.size), reducer)
+    return _halve(state, dim, axis.out, axis.kernel, axis.stride if axis.out > 1 else 0, axis.dilation, reducer)
+
+
+def reduce_runs(state: State, dim: int, starts: NDArray[Any], stops: NDArray[Any], reducer: Reducer) -> State:
+    """The state of each run of cells. They are laid side by side, and the shorter ones are filled up."""
+    size, longest = state[0].shape[dim], max(int((stops - starts).max()), 1)
+    cells = starts[:, None] + np.arange(longest)
+    cells = np.where(cells < stops[:, None], cells, size).ravel()
+    runs = tuple(array.take(cells, dim) for array in _padded(state, dim, 0, size + 1, reducer))
+    return _halve(runs, dim, len(starts), longest, longest, 1, reducer)
+
+
+def _halve(state: State, dim: int, out: int, taps: int, stride: int, dilation: int, reducer: Reducer) -> State:
+    """Joins neighbouring taps into pairs, at only the places where a pair starts; then the window is half as long."""
+    if taps == 1:
+        return _every(state, dim, 0, out, stride)
+    pairs = taps // 2
+    pair_dilation = 2 * dilation if pairs > 1 else 0
+    spacing = math.gcd(stride, pair_dilation) or 1
+    count = ((out - 1) * stride + (pairs - 1) * pair_dilation) // spacing + 1
+    joined = reducer.join(_every(state, dim, 0, count, spacing), _every(state, dim, dilation, count, spacing))
+    last = _every(state, dim, (taps - 1) * dilation, out, stride) if taps % 2 else None
+    result = _halve(joined, dim, out, pairs, stride // spacing, pair_dilation // spacing, reducer)
+    return reducer.join(result, last) if last else result
+
+
+def _every(state: State, dim: int, start: int, count: int, step: int) -> State:
+    index = (slice(None),) * dim + (slice(start, start + (count - 1) * step + 1, step or 1),)
+    return tuple(array[index] for array in state)
+
+
+def _padded(state: State, dim: int, before: int, length: int, reducer: Reducer) -> State:
+    results = []
+    for array, identity in zip(state, reducer.identity, strict=False):
+        padded = np.empty_like(array, shape=(*array.shape[:dim], length, *array.shape[dim + 1 :]))
+        along, end = padded.swapaxes(0, dim), before + array.shape[dim]
+        along[:before] = along[end:] = identity
+        along[before:end] = array.swapaxes(0, dim)
+        results.append(padded)
+    return tuple(results)

@@ -1,0 +1,86 @@
+// Pooling with run-time sizes and strides: right for every problem.
+//
+// A team of threads shares each window. Where that would still leave the GPU idle, as on one huge plane, several
+// blocks split the window, and a second launch merges their states in a fixed order.
+#include "common/geometry.cuh"
+#include "common/reducer.cuh"
+#include "common/team.cuh"
+
+using Reduce = Reducer<KIND, VALUE, OMIT, INDICES != Indices::None, i64>;
+using State = Reduce::State;
+using Index = Either<INDICES == Indices::Tap, u8, i64>;
+static_assert(sizeof(State) <= STATE_BYTES);
+
+struct Sizes {
+  Team<THREADS> team;
+  i64 outputs, channels, channels_last, count_padding, divisor, splits;
+  i64 workers[3];  // along each axis of a window
+  Axis axes[3];
+  Steps x, y, indices;
+};
+
+struct Window {
+  Place at;
+  Span d, h, w;
+
+  DEVICE Window(const Sizes& sizes, u64 output)
+      : at(place_of(output, sizes.channels, sizes.axes[0].out, sizes.axes[1].out, sizes.axes[2].out,
+                    sizes.channels_last)),
+        d(sizes.axes[0].window(at.d)),
+        h(sizes.axes[1].window(at.h)),
+        w(sizes.axes[2].window(at.w)) {}
+};
+
+DEVICE State reduce_share(const INPUT* x, const Sizes& sizes, const Window& window, u32 worker) {
+  const Axis &depth = sizes.axes[0], &height = sizes.axes[1], &width = sizes.axes[2];
+  const u32 first_k = take_digit(worker, sizes.workers[2]), first_j = take_digit(worker, sizes.workers[1]);
+  State state = Reduce::identity();
+  for (i64 i = worker; i < window.d.count; i += sizes.workers[0]) {
+    for (i64 j = first_j; j < window.h.count; j += sizes.workers[1]) {
+      const i64 d = window.d.cell + i * depth.dilation, h = window.h.cell + j * height.dilation;
+      const INPUT* row = x + sizes.x.offset({window.at.n, window.at.c, d, h, 0});
+      const i64 row_tap = ((window.d.tap + i) * height.kernel + window.h.tap + j) * width.kernel + window.w.tap;
+      const i64 row_cell = (d * height.size + h) * width.size;
+      for (i64 k = first_k; k < window.w.count; k += sizes.workers[2]) {
+        const i64 w = window.w.cell + k * width.dilation;
+        const i64 position = INDICES == Indices::Tap ? row_tap + k : row_cell + w;
+        state = Reduce::merge(state, Reduce::of(convert<VALUE>(row[w * sizes.x.w]), position));
+      }
+    }
+  }
+  return state;
+}
+
+template <class Merged>
+DEVICE void store(OUTPUT* y, Index* indices, const Sizes& sizes, const Window& window, Merged state) {
+  const i64 divisor = divisor_of(window.d, window.h, window.w, sizes.count_padding, sizes.divisor);
+  y[sizes.y.offset(window.at)] = convert<OUTPUT>(pooled_value<KIND, OMIT, OUTPUT, Reduce>(state, divisor));
+  if constexpr (INDICES != Indices::None) indices[sizes.indices.offset(window.at)] = Index(state.at);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    pool_windows(const INPUT* __restrict__ x, OUTPUT* y, Index* indices, State* states, const Sizes sizes) {
+  const u64 output = sizes.team.item();
+  const bool real = output < sizes.outputs;
+  const Window window(sizes, real ? output : 0);
+  const u32 worker = blockIdx.y * sizes.team.lanes + sizes.team.lane();
+  const State state = sizes.team.merge<Reduce>(real ? reduce_share(x, sizes, window, worker) : Reduce::identity());
+  if (!real || sizes.team.lane()) return;
+  if (states) {
+    states[output * sizes.splits + blockIdx.y] = state;
+  } else {
+    store(y, indices, sizes, window, state);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    pool_splits(const INPUT*, OUTPUT* y, Index* indices, const State* states, const Sizes sizes) {
+  const u64 output = sizes.team.item();
+  const bool real = output < sizes.outputs;
+  State state = Reduce::identity();
+  for (i64 split = sizes.team.lane(); real && split < sizes.splits; split += sizes.team.lanes) {
+    state = Reduce::merge(state, states[output * sizes.splits + split]);
+  }
+  state = sizes.team.merge<Reduce>(state);
+  if (real && !sizes.team.lane()) store(y, indices, sizes, Window(sizes, output), state);
+}
