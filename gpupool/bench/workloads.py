@@ -25,6 +25,8 @@ DTYPE_NAMES = {
     "f64": "float64",
 }
 MISSING_SHARE = 0.01
+# Random values repeat after this many, which is quicker for gigabytes. A prime never falls in step with an axis.
+FRESH_VALUES = 1_000_003
 # A reduced size keeps its remainder by these, so that it has the alignment of the full one.
 SIZE_PERIOD = 8
 CHANNEL_PERIOD = 32
@@ -120,6 +122,27 @@ class Workload:
         return keywords
 
     @property
+    def description(self) -> str:
+        """The call in one line, leaving out defaults.
+
+        >>> load(["psf9-f32"])[0].description
+        'conv2d 1x1x8192x8192 f32 channels-first kernel=9x9 padding=4x4 filters=1'
+        """
+
+        def joined(sizes: Shape) -> str:
+            return "x".join(map(str, sizes))
+
+        words = [self.function_name, joined(self.shape), self.dtype, f"channels-{self.channels}"]
+        words.append(f"{'output' if self.is_adaptive else 'kernel'}={joined(self.window)}")
+        if any(pads := self.per_axis(self.padding)):
+            words.append(f"padding={joined(pads)}")
+        options = ("stride", "dilation", "filters", "groups", "padding_mode", "nan_policy")
+        words += [f"{name}={getattr(self, name)}" for name in options if getattr(self, name) != getattr(Workload, name)]
+        if pool := self.pool:
+            words.append(f"then {pool.kind} {pool.kernel_size}/{pool.stride} padding={pool.padding}")
+        return " ".join([*words, "with gradients"] if self.is_training else words)
+
+    @property
     def numpy_dtype(self) -> np.dtype[Any]:
         """The type of every operand."""
         if self.dtype == "bf16":
@@ -197,19 +220,15 @@ class Workload:
         """Operands with the right shapes, strides and type, for planning. They take no memory until written."""
         return [self.laid_out(shape, lambda dense: np.zeros(dense, self.numpy_dtype)) for shape in self.operand_shapes]
 
-    def random(self, shape: Shape, generator: Any) -> Any:
-        """Random values in the workload's type and memory order, from a NumPy or CuPy generator."""
+    def random(self, shape: Shape, generator: np.random.Generator) -> NDArray[Any]:
+        """Random values in the workload's type and memory order."""
+        count = min(math.prod(shape), FRESH_VALUES)
+        values = generator.integers(0, 256, count) if self.numpy_dtype.kind in "iu" else generator.normal(size=count)
+        array: NDArray[Any] = self.laid_out(shape, lambda dense: np.resize(values.astype(self.numpy_dtype), dense))
+        return array
 
-        def make(dense: Shape) -> Any:
-            if self.numpy_dtype.kind in "iu":
-                return generator.integers(0, 128, dense, dtype=self.numpy_dtype)
-            precision = np.float64 if self.dtype == "f64" else np.float32
-            return generator.standard_normal(dense, dtype=precision).astype(self.numpy_dtype, copy=False)
-
-        return self.laid_out(shape, make)
-
-    def arrays(self, generator: Any = None) -> list[Any]:
-        """Random operands, with NaN holes where the call is told to expect them. NumPy's, seeded, by default."""
+    def arrays(self, generator: np.random.Generator | None = None) -> list[NDArray[Any]]:
+        """Random operands, with NaN holes where the call is told to expect them. Seeded by default."""
         generator = generator or np.random.default_rng(0)
         operands = [self.random(shape, generator) for shape in self.operand_shapes]
         if self.nan_policy != "propagate":

@@ -1,0 +1,92 @@
+"""The least time that a workload could take, from a machine's copy and matrix-product speeds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpupool.bench import lineups, timing
+from gpupool.bench.workloads import DTYPE_NAMES, Workload
+from gpupool.cuda import device
+
+COPY_BYTES = 2**29
+GPU_MATRIX_SIDE = 8192
+CPU_MATRIX_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """Bytes a second, read and written together, and operations a second for each of the workloads' types."""
+
+    bytes_per_second: float
+    operations_per_second: dict[str, float]
+
+    def floor_us(self, workload: Workload) -> float:
+        """The larger of the times that the bytes and the operations need.
+
+        >>> from gpupool.bench.workloads import load
+        >>> round(H100.floor_us(load(["resnet-64x56-f64"])[0]))
+        477
+        """
+        rates = self.operations_per_second
+        rate = rates.get(workload.dtype) or rates.get("f32", np.inf)
+        return 1e6 * max(workload.bytes_moved / self.bytes_per_second, workload.operations / rate)
+
+
+H100 = Ceilings(3.0e12, {"f16": 760e12, "bf16": 760e12, "tf32": 410e12, "f32": 205e12, "f64": 62e12})
+
+
+def measure(on_gpu: bool) -> Ceilings:
+    """This machine's ceilings. With no library for matrix products on the GPU, the floor counts bytes alone."""
+    if not on_gpu:
+        rates = {name: _array_product_rate(np, name, CPU_MATRIX_SIDE, lambda: None) for name in ("f32", "f64")}
+        return Ceilings(_copy_rate(np, COPY_BYTES // 4, lambda: None), rates)
+    rates = _torch_rates() if lineups.has_torch(on_gpu) else _cupy_rates()
+    if rates:
+        # Exact float32 on tensor cores takes the time of two TF32 products.
+        rates |= {"bf16": rates["f16"], "f32": max(rates["f32"], rates["tf32"] / 2)}
+    return Ceilings(_copy_rate(device.cupy(), COPY_BYTES, timing.wait_for_cupy), rates)
+
+
+def _copy_rate(library: Any, size: int, wait: timing.Call) -> float:
+    source, target = (library.ones(size, np.uint8) for _ in range(2))
+    return 2 * size / timing.median_seconds(lambda: library.copyto(target, source), wait)
+
+
+def _product_rate(matrix: Any, wait: timing.Call) -> float:
+    def multiply() -> Any:
+        return matrix @ matrix
+
+    multiply()
+    return 2 * len(matrix) ** 3 / timing.median_seconds(multiply, wait)
+
+
+def _array_product_rate(library: Any, dtype: str, side: int, wait: timing.Call) -> float:
+    # Random values, because a GPU multiplies zeros with less power, and so at a higher clock.
+    values = np.random.default_rng(0).standard_normal((side, side), np.float32)
+    return _product_rate(library.asarray(values.astype(DTYPE_NAMES[dtype])), wait)
+
+
+def _cupy_rates() -> dict[str, float]:
+    try:
+        rates = {
+            name: _array_product_rate(device.cupy(), name, GPU_MATRIX_SIDE, timing.wait_for_cupy)
+            for name in ("f16", "f32", "f64")
+        }
+    except (ImportError, RuntimeError):  # CuPy loads cuBLAS at its first product, and gpupool does not install it.
+        return {}
+    # CuPy has no public switch for TF32, which tensor cores run at half the speed of float16.
+    return rates | {"tf32": rates["f16"] / 2}
+
+
+def _torch_rates() -> dict[str, float]:
+    import torch
+
+    from gpupool.bench.contestants.pytorch import configure
+
+    def rate(dtype: str) -> float:
+        configure(tf32=dtype == "tf32")
+        matrix = torch.randn(GPU_MATRIX_SIDE, GPU_MATRIX_SIDE, device="cuda", dtype=getattr(torch, DTYPE_NAMES[dtype]))
+        return _product_rate(matrix, torch.cuda.synchronize)
+
+    return {dtype: rate(dtype) for dtype in ("f16", "tf32", "f32", "f64")}

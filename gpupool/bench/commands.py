@@ -1,0 +1,278 @@
+"""`gpupool bench` and its modes."""
+
+import secrets
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, NoReturn, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+import gpupool as gp
+from gpupool import installation
+from gpupool.bench import ceilings, gaps, lineups, overhead, problems, report, workloads
+from gpupool.bench.race import Row, race
+from gpupool.bench.workloads import Workload
+
+Item = TypeVar("Item")
+
+# Without a GPU, the listed workloads are cut down to this, so that all of them take about a minute.
+CPU_CELLS = 1_000_000
+CPU_OPERATIONS = 200_000_000
+CPU_LARGEST_MB = 4
+GPU_LARGEST_MB = 2048
+# Tables that are piped to a file need not fold to fit a screen.
+PIPED_WIDTH = 160
+
+app = typer.Typer()
+
+Json = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write every measurement to this file.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="Repeat an earlier draw.", show_default="a fresh one")]
+Count = Annotated[int, typer.Option(min=1, help="How many problems to draw.")]
+Worst = Annotated[int, typer.Option(min=1, help="How many problems each list shows.")]
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else PIPED_WIDTH)
+
+
+def _stop(message: str) -> NoReturn:
+    Console(stderr=True, markup=False, highlight=False, soft_wrap=True).print(message, style="bold red")
+    raise typer.Exit(1)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Show a fault of the machine or its settings as one line, with no traceback."""
+    try:
+        gp.get_backend()
+    except ValueError as error:
+        _stop(str(error))
+    try:
+        yield
+    except (gp.BackendError, OSError) as error:
+        _stop(str(error))
+
+
+def _tracked(console: Console, items: Sequence[Item], name: Callable[[Item], str]) -> Iterator[Item]:
+    """`items`, under a progress bar. It is drawn between items, so that no thread competes with the timings."""
+    columns = (*Progress.get_default_columns()[1:], MofNCompleteColumn(), "{task.description}")
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(items))
+        for done, item in enumerate(items):
+            bar.update(task, completed=done, description=name(item), refresh=True)
+            yield item
+
+
+def _check_writable(*paths: Path | None) -> None:
+    """A mistyped folder should not cost a whole run."""
+    for path in filter(None, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _check_chart(chart: Path) -> None:
+    if not find_spec("matplotlib"):
+        raise typer.BadParameter('a chart needs matplotlib: pip install ".[plot]"', param_hint="--chart")
+    if chart.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("the name must end in .png, .svg or .pdf", param_hint="--chart")
+
+
+def _race_all(
+    console: Console, selected: Sequence[Workload], racing: Sequence[lineups.Lineup], json: Path | None
+) -> list[Row]:
+    on_gpu = installation.gpu_in_use()
+    limits = ceilings.measure(on_gpu)
+    products = ", ".join(f"{name} {rate / 1e12:.3g}" for name, rate in limits.operations_per_second.items())
+    console.print(f"Backend: {installation.backend_in_words()}{'' if on_gpu else ', at reduced sizes'}.")
+    console.print(f"Results are checked against {lineups.reference(on_gpu).name}.")
+    console.print(f"The floor: copies at {limits.bytes_per_second / 1e9:,.0f} GB/s", end="")
+    console.print(f"; matrix products in TFLOP/s: {products}." if products else ". Products need PyTorch or cuBLAS.")
+    rows: list[Row] = []
+    for workload in _tracked(console, selected, lambda workload: workload.name):
+        for row in race(workload, racing, limits.floor_us(workload), on_gpu):
+            rows.append(row)
+            if row.is_fault:
+                console.print(report.fault(row), style="bold red")
+        # After every workload, so that an interrupted run keeps what it has measured.
+        if json:
+            report.write_json(json, rows, limits)
+    console.print()
+    return rows
+
+
+def _conclude(console: Console, rows: Sequence[Row]) -> None:
+    for trouble in report.peer_troubles(rows):
+        console.print(trouble, style="dim", no_wrap=True, overflow="ellipsis")
+    if faults := [report.fault(row) for row in rows if row.is_fault]:
+        _stop("\n".join([*faults, f"gpupool was wrong or failed on {len(faults)} of {len(rows)} rows."]))
+
+
+def _selected(console: Console, names: Sequence[str], families: Sequence[str]) -> list[Workload]:
+    for family in families:
+        if family not in report.GOALS:
+            raise typer.BadParameter(f"{family!r} is not one of {', '.join(report.GOALS)}", param_hint="--family")
+    for name in names:
+        if not workloads.load([name], families):
+            raise typer.BadParameter(f"no workload matches {name!r}; --list shows them", param_hint="--name")
+    selected = workloads.load(names, families)
+    if not find_spec("ml_dtypes") and any(workload.dtype == "bf16" for workload in selected):
+        selected = [workload for workload in selected if workload.dtype != "bf16"]
+        (console.print if selected else _stop)(
+            "The bfloat16 workloads are left out: they need `pip install ml_dtypes`."
+        )
+    return selected
+
+
+@app.callback(invoke_without_command=True)
+def listed(
+    context: typer.Context,
+    name: Annotated[list[str] | None, typer.Option("--name", "-n", help="Only names that contain this.")] = None,
+    family: Annotated[list[str] | None, typer.Option("--family", "-f", help=f"Only {', '.join(report.GOALS)}.")] = None,
+    show_list: Annotated[bool, typer.Option("--list", help="Show the workloads, and run nothing.")] = False,
+    json: Json = None,
+    chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the speed-ups in this file.")] = None,
+) -> None:
+    """Check and time the listed workloads beside the installed peers. The exit status is 1 if gpupool is wrong."""
+    if context.invoked_subcommand:
+        if name or family or show_list or json or chart:
+            raise typer.BadParameter(f"put the options of `{context.invoked_subcommand}` after it")
+        return
+    console = _console()
+    selected = _selected(console, name or [], family or [])
+    if show_list:
+        listing = report.table("Workloads", ["name", "family", "call"], [])
+        for workload in selected:
+            listing.add_row(workload.name, workload.family, workload.description)
+        console.print(listing)
+        return
+    if chart:
+        _check_chart(chart)
+    with plain_errors():
+        _check_writable(json, chart)
+        on_gpu = installation.gpu_in_use()
+        if not on_gpu:
+            selected = [workload.reduced(CPU_CELLS, CPU_OPERATIONS) for workload in selected]
+        rows = _race_all(console, selected, [lineups.standard(on_gpu)], json)
+        console.print(report.workload_table(rows))
+        console.print(report.family_table(rows, "Geometric means", with_goals=on_gpu))
+        if chart:
+            report.write_chart(chart, rows)
+    _conclude(console, rows)
+
+
+def _drawn(console: Console, seed: int | None, count: int, largest_mb: int) -> list[Workload]:
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    console.print(f"{count} problems of up to {largest_mb} MB, from --seed {seed}.")
+    return problems.draw(seed, count, largest_mb * 2**20)
+
+
+@app.command("random")
+def random_problems(
+    seed: Seed = None,
+    count: Count = 50,
+    interface: Annotated[
+        list[str] | None, typer.Option("--interface", "-i", help="Only cupy, host, dask or torch.")
+    ] = None,
+    largest: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="The most MB that a problem reads and writes.",
+            show_default=f"{GPU_LARGEST_MB} on a GPU, else {CPU_LARGEST_MB}",
+        ),
+    ] = None,
+    worst: Worst = 8,
+    json: Json = None,
+) -> None:
+    """Check and time fresh random problems through each interface, and list the slowest beside PyTorch."""
+    console = _console()
+    with plain_errors():
+        _check_writable(json)
+        on_gpu = installation.gpu_in_use()
+        available = {lineup.interface: lineup for lineup in lineups.interfaces(on_gpu)}
+        chosen = list(dict.fromkeys(interface or available))
+        if unknown := [name for name in chosen if name not in available]:
+            message = f"{unknown[0]!r} is not one of those that can run here: {', '.join(available)}"
+            raise typer.BadParameter(message, param_hint="--interface")
+        drawn = _drawn(console, seed, count, largest or (GPU_LARGEST_MB if on_gpu else CPU_LARGEST_MB))
+        rows = _race_all(console, drawn, [available[name] for name in chosen], json)
+    for name in chosen:
+        own = [row for row in rows if row.interface == name]
+        console.print(report.family_table(own, f"{name}: geometric means", with_goals=False))
+        console.print(*report.worst_tables(own, worst))
+    _conclude(console, rows)
+
+
+@app.command("gaps")
+def planning_gaps(
+    seed: Seed = None,
+    count: Count = 500,
+    use_listed: Annotated[bool, typer.Option("--listed", help="Plan the listed workloads, not random ones.")] = False,
+    spills: Annotated[bool, typer.Option("--spills", help="Also compile each kernel, which needs NVRTC.")] = False,
+    worst: Worst = 20,
+) -> None:
+    """Plan problems for an H100, with no GPU, and list those that get a general kernel, too few blocks, or spills."""
+    console = _console()
+    planned = _selected(console, [], []) if use_listed else _drawn(console, seed, count, GPU_LARGEST_MB)
+    large = [workload for workload in planned if gaps.matters(workload)]
+    if spills and not (find_spec("cuda") and find_spec("cuda.bindings")):
+        raise typer.BadParameter('compiling needs NVRTC: pip install ".[cuda13]"', param_hint="--spills")
+    with plain_errors():
+        found = [gap for one in _tracked(console, large, lambda one: one.name) for gap in gaps.find(one, spills)]
+    if found:
+        console.print(*report.gap_tables(found, worst))
+    affected = len({gap.workload for gap in found})
+    console.print(f"{affected} of the {len(large)} problems with a floor over {gaps.SMALLEST_FLOOR_US} µs have a gap.")
+
+
+@app.command("overhead")
+def small_and_first_calls() -> None:
+    """Time the host's share of a small repeated call, and a process's first call."""
+    console = _console()
+    with plain_errors():
+        on_gpu = installation.gpu_in_use()
+        console.print(f"Backend: {installation.backend_in_words()}.\n")
+        timings = {workload: overhead.repeated_call_seconds(workload, on_gpu) for workload in overhead.SMALL_CALLS}
+        columns = [*next(iter(timings.values())), *["H100 goal"] * on_gpu]
+        repeated = report.table("Microseconds for a small call", ["call"], columns)
+        for workload, seconds in timings.items():
+            goal = [str(overhead.SMALL_CALLS[workload])] * on_gpu
+            repeated.add_row(workload.name, *(f"{1e6 * value:.1f}" for value in seconds.values()), *goal)
+        console.print(repeated)
+        caption = "The goals are 2,000 and 50." if on_gpu else "The NumPy backend compiles nothing."
+        first = report.table("Milliseconds for a first call", ["workload"], ["empty cache", "warm cache"], caption)
+        for name in _tracked(console, overhead.FIRST_CALLS, str):
+            first.add_row(name, *(f"{1e3 * value:,.1f}" for value in overhead.first_call(name)))
+        console.print(first)
+
+
+@app.command("models")
+def training_steps() -> None:
+    """Time a training step of a ConvNeXt-style and a U-Net-style model, before and after gpupool.torch.accelerate."""
+    console = _console()
+    with plain_errors():
+        on_gpu = installation.gpu_in_use()
+        if not lineups.has_torch(on_gpu):
+            _stop(f'This needs PyTorch{", built for CUDA" if on_gpu else ""}: pip install ".[torch]"')
+        from gpupool.bench import models
+
+        caption = None if on_gpu else "On the CPU, with a tiny batch, accelerated layers call the original ones."
+        columns = ["original", "accelerated", "speed-up", "gradient error"]
+        steps = report.table("Milliseconds for a training step", ["model", "recipe"], columns, caption)
+        cases = [(name, recipe) for name in models.MODELS for recipe in models.recipes(on_gpu)]
+        wrong = []
+        for name, recipe in _tracked(console, cases, " ".join):
+            result = models.compare(models.MODELS[name], recipe, on_gpu)
+            times = f"{1e3 * result.original:.1f}", f"{1e3 * result.accelerated:.1f}"
+            speedup = "WRONG" if result.is_wrong else report.ratio(result.original / result.accelerated)
+            steps.add_row(name, recipe, *times, speedup, f"{result.error:.0e}")
+            wrong += [f"{name} in {recipe}"] * result.is_wrong
+    console.print(steps)
+    if wrong:
+        _stop(f"WRONG: accelerating changed the gradients of {', '.join(wrong)}.")

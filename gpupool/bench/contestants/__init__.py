@@ -1,0 +1,1 @@
+"""The ways of running a workload: gpupool through each of its interfaces, and the libraries that it is timed beside."""

@@ -1,0 +1,89 @@
+"""What every contestant does, and how those that take CuPy or Dask arrays hold their data."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool.bench import timing
+from gpupool.bench.workloads import Workload
+from gpupool.cuda import device
+
+# Operand sets are used in turn until this much has passed through the cache, which then holds none of the first.
+ROTATION_BYTES = 2**30
+MAX_SETS = 16
+DASK_CHUNK_BYTES = 2**26
+
+
+class Unsupported(Exception):
+    """A contestant has no way to run a workload."""
+
+
+class Contestant:
+    """One way of running one workload. The defaults are for a library that takes NumPy arrays."""
+
+    name: ClassVar[str]
+
+    def __init__(self, workload: Workload, on_gpu: bool) -> None:
+        self.workload = workload
+        self.on_gpu = on_gpu
+
+    def run(self, *operands: Any) -> Sequence[Any]:
+        """The result. In training the last operand is the result's gradient, and the others' gradients follow it."""
+        raise NotImplementedError
+
+    def upload(self, array: NDArray[Any]) -> Any:
+        """A host array as the kind that `run` takes, in the same memory order."""
+        return array
+
+    def download(self, result: Any) -> NDArray[Any]:
+        """A result as a host array, indexed channels-first."""
+        return np.asarray(result)
+
+    def seconds(self, operands: Sequence[NDArray[Any]]) -> float:
+        """The time of one run. There has been one before, so nothing is left to compile."""
+        return timing.loop_seconds(self.run, [[self.upload(array) for array in operands]])
+
+    def release(self) -> None:
+        """Give cached device memory back, for the next contestant."""
+
+    def rotation(self, operands: Sequence[NDArray[Any]]) -> list[list[Any]]:
+        """Enough uploads of the operands that no run finds its own in the GPU's cache."""
+        count = min(max(math.ceil(ROTATION_BYTES / self.workload.bytes_moved), 2), MAX_SETS)
+        return [[self.upload(array) for array in operands] for _ in range(count)]
+
+    @property
+    def fits_in_graph(self) -> bool:
+        """Interpolation reads its weights back to check them, which a CUDA graph cannot hold."""
+        return self.workload.nan_policy != "interpolate"
+
+
+class OnCupy(Contestant):
+    """A contestant that takes CuPy arrays."""
+
+    def upload(self, array: NDArray[Any]) -> Any:
+        return device.upload(array)
+
+    def download(self, result: Any) -> NDArray[Any]:
+        return device.download(result)
+
+    def seconds(self, operands: Sequence[NDArray[Any]]) -> float:
+        if self.fits_in_graph:
+            return timing.cupy_graph_seconds(self.run, self.rotation(operands))
+        return timing.loop_seconds(self.run, self.rotation(operands), timing.wait_for_cupy)
+
+    def release(self) -> None:
+        device.cupy().get_default_memory_pool().free_all_blocks()
+
+
+def chunked_by_sample(workload: Workload, array: NDArray[Any]) -> Any:
+    """The input as a Dask array whose chunks hold whole samples, so that a peer needs no halos to be right."""
+    if workload.is_training:
+        raise Unsupported("no gradients on Dask arrays")
+    import dask.array
+
+    samples = max(DASK_CHUNK_BYTES // array[0].nbytes, 1)
+    # Naming the array by its content would hash all of it.
+    return dask.array.from_array(array, chunks=(samples, *array.shape[1:]), name=False)  # type: ignore[no-untyped-call]

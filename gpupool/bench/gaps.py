@@ -1,0 +1,68 @@
+"""Slow corners that show in the plan alone, with no GPU and no data."""
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from gpupool.bench import ceilings
+from gpupool.bench.workloads import Workload
+from gpupool.cuda import compiler
+from gpupool.cuda.plan.gpu import H100
+from gpupool.cuda.plan.launch import Constants, Launch
+from gpupool.explanation import plans
+
+SMALLEST_FLOOR_US = 5
+# A launch that leaves more of the multiprocessors idle than this cannot fill the GPU.
+IDLE_SHARE = 0.25
+# Launches that only touch arrays this much smaller than the input, such as weight packing, need not fill it.
+MINOR_SHARE = 0.25
+ALLOWED_STACK_BYTES = 32
+
+
+class Gap(NamedTuple):
+    """`reason` is the same for gaps of one cause, and `detail` has this one's numbers."""
+
+    workload: Workload
+    kind: str
+    kernel: str
+    reason: str = ""
+    detail: str = ""
+
+
+def matters(workload: Workload) -> bool:
+    """Whether the problem is large enough on an H100 for its kernel to matter more than its launch."""
+    return ceilings.H100.floor_us(workload) > SMALLEST_FLOOR_US
+
+
+def find(workload: Workload, spills: bool = False) -> list[Gap]:
+    """The gaps in an H100's plan for `workload`. Finding `spills` compiles each kernel."""
+    operands = workload.placeholders()
+    planned = plans(workload.function, *operands, gpu=H100, gradients=workload.is_training, **workload.keywords)
+    gaps: list[Gap] = []
+    for plan in planned:
+        declined = "\n".join(dict.fromkeys(re.sub(r"(?<![\w-])\d[\d,.]*\b", "N", line) for line in plan.declined))
+        for launch in plan.launches:
+            gaps += _gaps_of(workload, launch, declined, spills)
+    return list({gap[:3]: gap for gap in gaps}.values())
+
+
+def _gaps_of(workload: Workload, launch: Launch, declined: str, spills: bool) -> Iterator[Gap]:
+    kernel = Path(launch.source).stem
+    is_major = max(view.size for view in launch.arrays if view) >= MINOR_SHARE * math.prod(workload.shape)
+    if kernel.endswith("general"):
+        yield Gap(workload, "general kernel", kernel, declined)
+    blocks = math.prod(launch.grid)
+    if is_major and blocks < (1 - IDLE_SHARE) * H100.multiprocessors:
+        yield Gap(workload, "cannot fill the GPU", kernel, detail=f"has {blocks} blocks of {launch.threads} threads")
+    if spills and (stack := _stack_bytes(launch.source, launch.constants).get(launch.entry, 0)) > ALLOWED_STACK_BYTES:
+        yield Gap(workload, "spills", kernel, detail=f"keeps {stack} bytes a thread on the stack")
+
+
+@functools.lru_cache(1024)
+def _stack_bytes(source: str, constants: Constants) -> dict[str, int]:
+    """Each entry's stack frame, which holds its spills and any array that could not stay in registers."""
+    _, report = compiler.build(source, constants, H100.target)
+    return {entry: int(size) for entry, size in re.findall(r"properties for (\w+)\D+(\d+) bytes stack frame", report)}

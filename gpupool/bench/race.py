@@ -1,0 +1,157 @@
+"""Check, then time, each contestant on one workload."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool.bench.contestants.base import Contestant, Unsupported
+from gpupool.bench.lineups import Entrant, Lineup, reference
+from gpupool.bench.workloads import Workload
+
+Arrays = Sequence[NDArray[Any]]
+
+# Relative 2-norm errors: a few roundings of each type.
+TOLERANCES = {"f16": 1e-3, "bf16": 8e-3, "tf32": 2e-3, "f32": 1e-5, "f64": 1e-12}
+# A weight's gradient sums millions of terms.
+LONG_SUM_ALLOWANCE = {"f32": 10, "f64": 10}
+# Peers may use Winograd, FFTs or 16-bit sums. They only have to be solving the same problem.
+PEER_ALLOWANCE = 10
+BLOCK_CELLS = 2**16
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One contestant's result. `status` is "ok", "wrong", "failed" or "unsupported", and only "ok" has a time."""
+
+    status: str
+    microseconds: float | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One workload through one interface."""
+
+    workload: Workload
+    interface: str
+    floor_us: float
+    ours: Outcome
+    peers: dict[str, Outcome]
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether gpupool gave a wrong result, or raised."""
+        return self.ours.status in ("wrong", "failed")
+
+    @property
+    def best_peer_us(self) -> float | None:
+        """The time of the fastest peer that gave the right result."""
+        return min((peer.microseconds for peer in self.peers.values() if peer.microseconds), default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        """How many times faster gpupool is than the fastest peer."""
+        return self.best_peer_us / self.ours.microseconds if self.best_peer_us and self.ours.microseconds else None
+
+    @property
+    def share_of_floor(self) -> float | None:
+        """The floor as a share of gpupool's time."""
+        return self.floor_us / self.ours.microseconds if self.ours.microseconds else None
+
+
+def relative_error(got: NDArray[Any], want: NDArray[Any]) -> float:
+    """The relative 2-norm error. It is infinite if the shapes, or the places of NaN, differ.
+
+    >>> relative_error(np.array([3.0, 5.0, np.nan]), np.array([3.0, 4.0, np.nan]))
+    0.2
+    """
+    if got.shape != want.shape:
+        return math.inf
+    squared_error = squared_norm = 0.0
+    flags: Any = ["external_loop", "buffered"]
+    for ours, right in np.nditer([got, want], flags, op_dtypes=["f8", "f8"], casting="unsafe", buffersize=BLOCK_CELLS):
+        missing = np.isnan(right)
+        if (np.isnan(ours) != missing).any():
+            return math.inf
+        if missing.any():
+            ours, right = ours[~missing], right[~missing]
+        squared_error += float(np.square(ours - right).sum())
+        squared_norm += float(np.square(right).sum())
+    return math.sqrt(squared_error / (squared_norm or 1))
+
+
+def tolerances(workload: Workload) -> list[float]:
+    """The error allowed in the result, then in each gradient."""
+    dtype = workload.dtype if workload.dtype in TOLERANCES else "f32"
+    forward = 0 if workload.op.endswith(("max", "min")) else TOLERANCES[dtype]
+    if not workload.is_training:
+        return [forward]
+    parameters = len(workload.operand_shapes) - 1
+    return [forward, TOLERANCES[dtype], *[TOLERANCES[dtype] * LONG_SUM_ALLOWANCE.get(dtype, 1)] * parameters]
+
+
+def race(workload: Workload, lineups: Sequence[Lineup], floor_us: float, on_gpu: bool) -> list[Row]:
+    """One row for each lineup, all on the same random data."""
+    generator = np.random.default_rng(0)
+    operands = workload.arrays(generator)
+    if workload.is_training:
+        operands.append(workload.random(workload.result_shape, generator))
+    try:
+        answers = _answers(reference(on_gpu)(workload, on_gpu), operands)
+    except Exception as error:
+        unchecked = Outcome("failed", detail=f"the float64 reference could not be computed: {_summary(error)}")
+        return [Row(workload, lineup.interface, floor_us, unchecked, {}) for lineup in lineups]
+
+    def enter(entrant: Entrant, is_peer: bool) -> Outcome:
+        contestant = None
+        try:
+            contestant = entrant(workload, on_gpu)
+            if fault := _check(contestant, operands, answers, is_peer):
+                return Outcome("wrong", detail=fault)
+            return Outcome("ok", 1e6 * contestant.seconds(operands))
+        except Unsupported as reason:
+            return Outcome("unsupported", detail=str(reason))
+        except Exception as error:
+            return Outcome("failed", detail=_summary(error))
+        finally:
+            if contestant:
+                contestant.release()
+
+    return [
+        Row(
+            workload,
+            lineup.interface,
+            floor_us,
+            enter(lineup.ours, is_peer=False),
+            {peer.name: enter(peer, is_peer=True) for peer in lineup.peers},
+        )
+        for lineup in lineups
+    ]
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _answers(contestant: Contestant, operands: Arrays) -> Arrays:
+    try:
+        return [contestant.download(result) for result in contestant.run(*map(contestant.upload, operands))]
+    finally:
+        contestant.release()
+
+
+def _check(contestant: Contestant, operands: Arrays, answers: Arrays, is_peer: bool) -> str | None:
+    """What is wrong with a contestant's results: all of ours, and the last sample of a peer's."""
+    part = slice(-1 if is_peer else 0, None)
+    results = contestant.run(*map(contestant.upload, operands))
+    names = ["result", "input gradient", "weight gradient", "bias gradient"][: len(answers)]
+    for name, result, answer, tolerance in zip(names, results, answers, tolerances(contestant.workload), strict=True):
+        error = relative_error(contestant.download(result[part]), answer[part])
+        allowed = tolerance * (PEER_ALLOWANCE if is_peer else 1)
+        if not error <= allowed:
+            return f"the {name} has a relative error of {error:.1e}, where {allowed:.0e} is allowed"
+    return None

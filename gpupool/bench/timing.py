@@ -1,0 +1,83 @@
+"""Timers. Each takes a call and several sets of operands, and gives the seconds of one call."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpupool.cuda import device
+
+Call = Callable[..., Any]
+OperandSets = Sequence[Sequence[Any]]
+
+SAMPLES = 5
+SAMPLE_SECONDS = 0.01
+# Slow calls get fewer samples, so that one of them cannot hold up a whole run.
+BUDGET_SECONDS = 0.15
+
+
+def median_seconds(run: Callable[[], object], wait: Callable[[], object] = lambda: None) -> float:
+    """The median time of `run`, which has been run before. `wait` returns once the work that it queued is done."""
+
+    def sample(repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        wait()
+        return (time.perf_counter() - start) / repeats
+
+    wait()
+    once = sample(1)
+    if once > BUDGET_SECONDS:
+        return min(once, sample(1))
+    samples = min(SAMPLES, math.ceil(BUDGET_SECONDS / once))
+    return statistics.median(sample(math.ceil(SAMPLE_SECONDS / once)) for _ in range(samples))
+
+
+def call_on_each(call: Call, sets: OperandSets) -> list[Any]:
+    """All the results are held together, so that they too rotate through memory."""
+    return [call(*operands) for operands in sets]
+
+
+def loop_seconds(call: Call, sets: OperandSets, wait: Callable[[], object] = lambda: None) -> float:
+    """Time calls made from Python, host overhead included."""
+    return median_seconds(lambda: call_on_each(call, sets), wait) / len(sets)
+
+
+def wait_for_cupy() -> None:
+    """Return once the current device is idle."""
+    device.cupy().cuda.Device().synchronize()
+
+
+def cupy_graph_seconds(call: Call, sets: OperandSets) -> float:
+    """Time calls on CuPy arrays as one CUDA graph."""
+    cuda = device.cupy().cuda
+    # The graph holds raw addresses, so nothing else may be given its memory: it gets a pool of its own.
+    memory = cuda.MemoryPool()
+    wait_for_cupy()
+    with cuda.using_allocator(memory.malloc), cuda.Stream(non_blocking=True) as stream:
+        call_on_each(call, sets)
+        stream.synchronize()
+        stream.begin_capture()
+        try:
+            call_on_each(call, sets)
+        finally:
+            graph = stream.end_capture()
+        seconds = median_seconds(lambda: graph.launch(stream), stream.synchronize)
+    memory.free_all_blocks()
+    return seconds / len(sets)
+
+
+def torch_graph_seconds(call: Call, sets: OperandSets) -> float:
+    """Time calls on CUDA tensors as one CUDA graph, which owns its memory."""
+    import torch
+
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call_on_each(call, sets)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        call_on_each(call, sets)
+    return median_seconds(graph.replay, torch.cuda.synchronize) / len(sets)
