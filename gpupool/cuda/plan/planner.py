@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpupool.cuda.plan import fold, kernels, tidy, transform
 from gpupool.cuda.plan.gpu import Gpu
@@ -22,23 +22,18 @@ _SMALL_TERMS = 4_000_000
 _TERMS_OF_AN_OUTPUT = 12
 
 
-class Force(NamedTuple):
-    kernel: str
-    tile: Mapping[str, Any]
-
-
-_force: Force | None = None
+_forced_tiles: Mapping[str, Mapping[str, Any]] = {}
 
 
 @contextmanager
 def forcing(kernel: str, **tile: Any) -> Iterator[None]:
     """For tests: steps of that kernel's kind go to it, with those fields of its tile, or raise `Declined`."""
-    global _force
-    previous, _force = _force, Force(kernel, tile)
+    global _forced_tiles
+    previous, _forced_tiles = _forced_tiles, {**_forced_tiles, kernel: tile}
     try:
         yield
     finally:
-        _force = previous
+        _forced_tiles = previous
 
 
 @dataclass(frozen=True)
@@ -49,6 +44,7 @@ class Plan:
     results: tuple[View | None, ...]
     new_results: tuple[tuple[int, View], ...]  # with their positions in `results`
     scratch_bytes: int
+    chosen: tuple[str, ...]  # the planner of each step that had a choice
     declined: tuple[str, ...]
 
 
@@ -60,6 +56,7 @@ class Planner:
         self._given = given
         self._buffer_bytes: dict[int, int] = {}
         self._launches: list[Launch] = []
+        self._chosen: list[str] = []
         self._declined: list[str] = []
 
     def empty(self, shape: Sequence[int], dtype: DType, order: Order | None = None) -> View:
@@ -71,7 +68,7 @@ class Planner:
         step = ConvStep(problem, x, weight, bias, y)
         if problem.pool is None:
             self._place(step, kernels.CONVOLUTION)
-        elif problem.pool.omit or not self._place_tiled(step, kernels.CONVOLUTION[:-1]):
+        elif problem.pool.omit or not self._place_tiled(step, kernels.CONVOLUTION):
             unpooled = self.empty((*y.shape[:2], *problem.outs), y.dtype, memory_order(y, memory_order(x)))
             self.convolve(replace(problem, pool=None), x, weight, bias, unpooled)
             self.pool(problem.pool, unpooled, y)
@@ -108,26 +105,30 @@ class Planner:
 
     def _place(self, step: Step, candidates: Sequence[ModuleType]) -> None:
         """The last candidate is the general kernel, which takes everything."""
-        if not self._place_tiled(step, candidates[:-1]):
+        if not self._place_tiled(step, candidates):
             self._launches += candidates[-1].plan(step, Context(self._gpu, self.empty))
+            self._chosen.append(kernels.name(candidates[-1]))
 
     def _place_tiled(self, step: Step, candidates: Sequence[ModuleType]) -> bool:
-        context = Context(self._gpu, self.empty)
-        forced = [kernel for kernel in candidates if _force and kernels.name(kernel) == _force.kernel]
-        if _force and forced:
-            candidates, context = forced, replace(context, forced=True, forced_tile=_force.tile)
-        elif step.terms + _TERMS_OF_AN_OUTPUT * tidy.target(step).size < _SMALL_TERMS:
-            self._declined.append("tiled kernels: the problem is too small to repay a compile of its own")
+        forced = [kernel for kernel in candidates if kernels.name(kernel) in _forced_tiles]
+        if not forced and step.terms + _TERMS_OF_AN_OUTPUT * tidy.target(step).size < _SMALL_TERMS:
+            self._declined.append("the tiled kernels: the problem is too small to repay a compile of its own")
             return False
         before, tidied, after = tidy.tidy(step, self.empty)
-        for kernel in candidates:
+        for kernel in forced or candidates:
+            if kernel is candidates[-1]:
+                break
+            name = kernels.name(kernel)
+            context = Context(self._gpu, self.empty, bool(forced), _forced_tiles.get(name, {}))
             try:
                 self._launches += [*before, *kernel.plan(tidied, context), *after]
-                return True
             except Declined as reason:
-                if forced:
+                if forced and kernel is forced[-1]:
                     raise
-                self._declined.append(f"{kernels.name(kernel)}: {reason}")
+                self._declined.append(f"{name}: {reason}")
+            else:
+                self._chosen.append(name)
+                return True
         return False
 
     def finish(self, results: Sequence[View | None]) -> Plan:
@@ -145,7 +146,8 @@ class Planner:
             return view and replace(view, buffer=homes[view.buffer][0], offset=view.offset + homes[view.buffer][1])
 
         launches = tuple(replace(launch, arrays=tuple(map(moved, launch.arrays))) for launch in self._launches)
-        return Plan(launches, tuple(results), tuple(new), scratch_bytes, tuple(dict.fromkeys(self._declined)))
+        declined = tuple(dict.fromkeys(self._declined))
+        return Plan(launches, tuple(results), tuple(new), scratch_bytes, tuple(self._chosen), declined)
 
 
 def plan_task(task: Task, signatures: Sequence[Any], gpu: Gpu) -> Plan:
