@@ -3,11 +3,13 @@
 CuPy's own compiler will not do: its cache ignores included headers, it flushes subnormals, and it cannot target sm_90a.
 """
 
+import atexit
 import contextlib
 import functools
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 import threading
 import uuid
@@ -121,7 +123,8 @@ def cubin_path(source: str, constants: Constants, target: str) -> Path:
         return _store(cache_folder() / name, cubin)
     except OSError:
         with _private_folder_lock:
-            return _store(Path(_private_folder(os.getpid()).name) / name, cubin)
+            folder = _private_folder(os.getpid())
+        return _store(folder / name, cubin)
 
 
 def _nvrtc() -> Any:
@@ -172,14 +175,21 @@ def _digest(data: bytes) -> str:
 
 
 @functools.cache
-def _private_folder(process: int) -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(prefix=f"gpupool-{process}-")
+def _private_folder(process: int) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="gpupool-"))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:  # a forked child inherits this, and must leave its parent's folder
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder
 
 
 def _folders_in_use() -> Iterator[Path]:
     yield cache_folder()
     if _private_folder.cache_info().currsize:
-        yield Path(_private_folder(os.getpid()).name)
+        yield _private_folder(os.getpid())
 
 
 def _is_sound(path: Path) -> bool:

@@ -44,6 +44,7 @@ class Machine:
 
     thread: _ThreadState = field(default_factory=_ThreadState)
     busy_streams: dict = field(default_factory=dict)  # as an ordered set
+    dynamic_shared_limits: dict = field(default_factory=dict)
     pinned: weakref.WeakSet = field(default_factory=weakref.WeakSet)
     lock: threading.RLock = field(default_factory=threading.RLock)
 

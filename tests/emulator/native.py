@@ -83,7 +83,9 @@ class Library:
         self.source = Path(path).name.rpartition("-")[0] + ".cu"
         self._library = ctypes.CDLL(path)
         self._module = describe(self._library._handle)
-        self.static_shared_bytes = self._module.contents.static_shared_bytes
+        # Only the whole file's is known. Charging it to each of several kernels would refuse legal launches.
+        is_alone = c_int.in_dll(self._library, "emu_kernel_count").value == 1
+        self.static_shared_bytes = self._module.contents.static_shared_bytes if is_alone else 0
 
     def entry(self, name):
         try:

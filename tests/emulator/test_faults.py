@@ -127,7 +127,7 @@ def test_the_last_blocks_reach_the_end_of_a_huge_array(cp):
 
 @pytest.mark.parametrize(
     ("grid", "block", "shared_bytes"),
-    [((0,), ONE, 0), ((2**31,), ONE, 0), ((1, 65536), ONE, 0), (ONE, (65,), 0), (ONE, ONE, 48 * 1024)],
+    [((0,), ONE, 0), ((2**31,), ONE, 0), ((1, 65536), ONE, 0), (ONE, (65,), 0), (ONE, ONE, 48 * 1024 + 1)],
 )
 def test_a_gpus_launch_limits_hold(cp, grid, block, shared_bytes):
     cells = cp.zeros(64, np.float32)

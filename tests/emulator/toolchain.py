@@ -23,7 +23,8 @@ _RUNTIME_FLAGS = (
 _KERNEL_FLAGS = (
     *_COMMON_FLAGS,
     # Unoptimised code builds several times as fast, and keeps every access that the source makes.
-    *("-O0", "-g1", "-w", "-fmax-errors=5", "-fno-exceptions", "-fno-rtti", "-fno-builtin", "-fvisibility=hidden"),
+    *("-O0", "-w", "-fmax-errors=5", "-fno-exceptions", "-fno-rtti", "-fno-builtin", "-fvisibility=hidden"),
+    *("-gdwarf-4", "-g1"),  # with version 5, addr2line takes a #line's file for the standard input
     *("-nostdlib", "-fno-use-linker-plugin", "-Wl,-z,norelro,-z,noseparate-code,--wrap=memcpy,--wrap=memset"),
     *("-fsanitize=kernel-address,alignment,bounds-strict,return", "-ftrivial-auto-var-init=pattern"),
     *("--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0"),
@@ -120,10 +121,11 @@ def _without_launch_attributes(text):
 def _exports(expanded):
     """C++ that exports an `emu::Entry` for each `extern "C"` kernel that the preprocessor left."""
     export = 'extern "C" [[gnu::visibility("default")]]'
-    lines = ['\n# 1 "exports"', f"{export} const char emu_module = 0;"]
+    heads = _KERNEL_HEAD.findall(re.sub(r"(?m)^# \d+ .*", "", expanded))
+    lines = ['\n# 1 "exports"', f"{export} const int emu_kernel_count = {len(heads)};"]
     if "thread_local" in expanded:
         lines.append(f"{export} thread_local char emu_static_shared[0] = {{}};")
-    for head in _KERNEL_HEAD.findall(re.sub(r"(?m)^# \d+ .*", "", expanded)):
+    for head in heads:
         bounds = _LAUNCH_BOUNDS.search(head)
         name = re.search(r"(?!__attribute__|aligned)\b(\w+)\s*\(", _LAUNCH_BOUNDS.sub("", head))[1]
         limit = f"emu::launch_bounds({bounds[1] if bounds else ''})"

@@ -159,6 +159,12 @@ class ndarray:
             " explicitly."
         )
 
+    def __array_function__(self, function, types, args, kwargs):
+        """NumPy's functions go to CuPy's of the same name. The rest work where they need only shapes and views."""
+        from tests.emulator import fake_cupy
+
+        return getattr(fake_cupy, function.__name__, function._implementation)(*args, **kwargs)
+
     def __repr__(self):
         return f"<emulated {self.dtype} array of shape {self.shape} on device {self.data.device_id}>"
 

@@ -36,18 +36,22 @@ class RawKernel:
         self.shared_size_bytes = library.static_shared_bytes
         self._library = library
         self._padded_static_bytes = -(-self.shared_size_bytes // _DYNAMIC_SHARED_ALIGNMENT) * _DYNAMIC_SHARED_ALIGNMENT
-        self._dynamic_limits = {}  # by device
+
+    def _function(self):
+        """CuPy loads a path once on each device, so all RawKernels of one function there share its attributes."""
+        return self._library.path, self.name, current_device()
 
     @property
     def max_dynamic_shared_size_bytes(self):
-        return self._dynamic_limits.get(current_device(), _DEFAULT_SHARED_BYTES - self._padded_static_bytes)
+        default = _DEFAULT_SHARED_BYTES - self._padded_static_bytes
+        return machine.current().dynamic_shared_limits.get(self._function(), default)
 
     @max_dynamic_shared_size_bytes.setter
     def max_dynamic_shared_size_bytes(self, size):
         gpu = machine.current().gpu
         if self._padded_static_bytes + size > gpu.shared_bytes:
             raise KernelError(f"{self.name}: {gpu.name} cannot give {size} bytes of dynamic shared memory")
-        self._dynamic_limits[current_device()] = size
+        machine.current().dynamic_shared_limits[self._function()] = size
 
     def __call__(self, grid, block, args, *, shared_mem=0, stream=None):
         state = machine.current()

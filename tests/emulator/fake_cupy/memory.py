@@ -40,7 +40,8 @@ class Memory:
     def __del__(self):
         if self.pages is None:
             return
-        self._machine.used_bytes[self.device_id] -= self.size
+        with self._machine.lock:
+            self._machine.used_bytes[self.device_id] -= self.size
         if self._machine.busy_streams and machine.installed[-1:] == [self._machine]:
             for stream in self._stream.predecessors(self.device_id):
                 stream.submit(lambda pages=self.pages: None)

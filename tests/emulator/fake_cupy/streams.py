@@ -88,6 +88,13 @@ class Stream:
     def __hash__(self):
         return self.ptr
 
+    def __cuda_stream__(self):
+        return 0, self.ptr
+
+    @classmethod
+    def from_external(cls, obj):
+        return stream_at(obj.__cuda_stream__()[1])
+
     def __enter__(self):
         outer = get_current_stream()
         self.use()

@@ -157,7 +157,7 @@ EXPORT void __ubsan_handle_missing_return(void*) { fail("a function ended withou
 
 EXPORT const Module* emu_describe(void* handle) {
   if (!runtime_image.start) runtime_image = module_around(nullptr, failure).image;
-  return new Module(module_around(handle, dlsym(handle, "emu_module")));
+  return new Module(module_around(handle, dlsym(handle, "emu_kernel_count")));
 }
 
 // Returns null, or the report of a failure.

@@ -1,0 +1,257 @@
+"""NVRTC and the disk cache, on a small kernel folder of the tests' own."""
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from cuda.bindings import nvrtc
+
+from gpupool.cuda import compiler
+from gpupool.errors import BackendError
+
+FILES = {
+    "scale.cu": """#include "common/outer.cuh"
+extern "C" __global__ void scale(float* cells) { cells[threadIdx.x] *= FACTOR * outer(); }""",
+    "other.cu": 'extern "C" __global__ void other() {}',
+    "common/outer.cuh": """#pragma once
+#include "common/inner.cuh"
+__device__ float outer() { return inner; }""",
+    "common/inner.cuh": """#pragma once
+#include "common/outer.cuh"
+constexpr float inner = 0.5f;""",
+}
+SCALE = ("scale.cu", (("FACTOR", 3),), "sm_90a")
+
+
+@pytest.fixture(autouse=True)
+def kernels(tmp_path, monkeypatch):
+    folder = tmp_path / "kernels é"
+    (folder / "common").mkdir(parents=True)
+    for name, text in FILES.items():
+        (folder / name).write_text(text)
+    monkeypatch.setattr(compiler, "KERNELS", folder)
+    monkeypatch.setenv("GPUPOOL_CACHE_DIR", str(tmp_path / "cache"))
+    compiler._private_folder.cache_clear()
+    return folder
+
+
+@pytest.fixture
+def compiles():
+    with mock.patch.object(compiler, "_compile", wraps=compiler._compile) as counted:
+        yield counted
+
+
+def python(kernels, code):
+    prelude = f"import pathlib; from gpupool.cuda import compiler; compiler.KERNELS = pathlib.Path({str(kernels)!r})\n"
+    root = Path(__file__).parents[2]
+    return subprocess.Popen([sys.executable, "-c", prelude + code], cwd=root, stdout=subprocess.PIPE, text=True)
+
+
+def test_constants_become_defines_ahead_of_the_source():
+    constants = (("ON", True), ("OFF", np.False_), ("SIZE", np.int64(-7)), ("BORDER", "Border::Reflect"))
+    lines = compiler.translation_unit("other.cu", constants).splitlines()
+    assert lines[:4] == ["#define ON 1", "#define OFF 0", "#define SIZE -7", "#define BORDER Border::Reflect"]
+    assert lines[-1] == FILES["other.cu"]
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a"])
+def test_build_gives_a_cubin_and_the_report_of_ptxas(target):
+    cubin, report = compiler.build("scale.cu", (("FACTOR", 3),), target)
+    assert cubin.startswith(b"\x7fELF")
+    assert f"'scale' for '{target}'" in report
+    assert "registers" in report
+    assert "\0" not in report
+
+
+def test_subnormals_are_kept_and_division_is_exact(kernels):
+    (kernels / "exact.cu").write_text('extern "C" __global__ void exact(float* x) { x[0] = x[1] / x[2] * x[3]; }')
+    programs = []
+    with mock.patch.object(nvrtc, "nvrtcDestroyProgram", programs.append):
+        compiler.build("exact.cu", (), "sm_80")
+    (program,) = programs
+    ptx = compiler._fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert b"div.rn.f32" in ptx
+    assert b".ftz" not in ptx
+
+
+def test_a_compile_error_has_the_log_and_the_constants_and_frees_the_program():
+    with (
+        mock.patch.object(nvrtc, "nvrtcDestroyProgram", wraps=nvrtc.nvrtcDestroyProgram) as destroy,
+        pytest.raises(compiler.CompileError, match=r'(?s)FACTOR nonsense.*scale\.cu\(2\).*"nonsense" is undefined'),
+    ):
+        compiler.cubin_path("scale.cu", (("FACTOR", "nonsense"),), "sm_80")
+    assert destroy.call_count == 1
+    assert not compiler.cache_folder().exists()
+
+
+def test_an_unknown_target_or_a_missing_file_is_a_backend_error(kernels):
+    with pytest.raises(BackendError, match="sm_10"):
+        compiler.build("other.cu", (), "sm_10")
+    (kernels / "common/inner.cuh").unlink()
+    with pytest.raises(BackendError, match=r"common/inner\.cuh"):
+        compiler.cubin_path(*SCALE)
+
+
+def test_a_second_look_up_compiles_nothing(compiles):
+    path = compiler.cubin_path(*SCALE)
+    assert compiler.cubin_path(*SCALE) == path
+    assert compiles.call_count == 1
+    assert path.parent == compiler.cache_folder()
+    assert path.read_bytes() == compiler.build(*SCALE)[0]
+
+
+def test_the_key_covers_all_that_decides_the_cubin(kernels, monkeypatch):
+    paths = [compiler.cubin_path(*SCALE)]
+    paths.append(compiler.cubin_path("scale.cu", (("FACTOR", 4),), "sm_90a"))
+    paths.append(compiler.cubin_path("scale.cu", (("FACTOR", 3),), "sm_90"))
+    for name in ("scale.cu", "common/outer.cuh", "common/inner.cuh"):
+        (kernels / name).write_text(FILES[name] + "\n")
+        paths.append(compiler.cubin_path(*SCALE))
+    major, minor = compiler.nvrtc_version()
+    monkeypatch.setattr(compiler, "nvrtc_version", lambda: (major, minor + 1))
+    paths.append(compiler.cubin_path(*SCALE))
+    options = compiler._options
+    monkeypatch.setattr(compiler, "_options", lambda target: [*options(target), "--fmad=false"])
+    paths.append(compiler.cubin_path(*SCALE))
+    assert len(set(paths)) == len(paths)
+
+
+def test_editing_one_kernel_leaves_the_others_cached(kernels, compiles):
+    path = compiler.cubin_path("other.cu", (), "sm_80")
+    for name in ("scale.cu", "common/inner.cuh"):
+        (kernels / name).write_text("")
+    assert compiler.cubin_path("other.cu", (), "sm_80") == path
+    assert compiles.call_count == 1
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 0x80
+    path.write_bytes(data)
+
+
+def empty(path):
+    path.write_bytes(b"")
+
+
+def replace_with_a_folder(path):
+    path.unlink()
+    (path / "inside").mkdir(parents=True)
+
+
+@pytest.mark.parametrize("suffix", [".cubin", ".digest"])
+@pytest.mark.parametrize("damage", [truncate, flip_a_bit, empty, Path.unlink, replace_with_a_folder])
+def test_damage_costs_one_compile(compiles, damage, suffix):
+    path = compiler.cubin_path(*SCALE)
+    cubin = path.read_bytes()
+    damage(path.with_suffix(suffix))
+    for _ in range(2):
+        assert compiler.cubin_path(*SCALE).read_bytes() == cubin
+    assert compiles.call_count == 2
+    assert not list(compiler.cache_folder().glob("*.draft"))
+
+
+def test_a_deleted_cache_comes_back():
+    path = compiler.cubin_path(*SCALE)
+    shutil.rmtree(compiler.cache_folder())
+    assert compiler.cubin_path(*SCALE) == path
+    assert path.exists()
+
+
+def test_a_full_disk_leaves_no_part_of_a_file(monkeypatch):
+    write_bytes = Path.write_bytes
+
+    def run_out_of_room(path, data):
+        if path.parent != compiler.cache_folder():
+            return write_bytes(path, data)
+        write_bytes(path, data[:10])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", run_out_of_room)
+    assert compiler.cubin_path(*SCALE).read_bytes().startswith(b"\x7fELF")
+    assert not list(compiler.cache_folder().iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's capabilities")
+def test_a_read_only_cache_is_read_and_what_it_lacks_lasts_as_long_as_the_process(kernels):
+    cached = compiler.cubin_path(*SCALE)
+    compiler.cache_folder().chmod(0o555)
+    code = f"""
+import ctypes, gc
+# Root ignores permissions until it gives up its capabilities.
+assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+print(compiler.cubin_path(*{SCALE}))
+print(path := compiler.cubin_path("other.cu", (), "sm_80"))
+gc.collect()
+assert path.read_bytes().startswith(b"\\x7fELF")
+"""
+    with python(kernels, code) as process:
+        found, private = map(Path, process.stdout.read().splitlines())
+    assert process.returncode == 0
+    assert found == cached
+    assert private.parent != cached.parent
+    assert not private.parent.exists()
+
+
+def test_a_cache_that_cannot_be_made_costs_one_compile(kernels, compiles, monkeypatch):
+    monkeypatch.setenv("GPUPOOL_CACHE_DIR", str(kernels / "other.cu" / "below a file"))
+    path = compiler.cubin_path(*SCALE)
+    assert compiler.cubin_path(*SCALE) == path
+    assert compiles.call_count == 1
+    assert path.read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_that_exits_leaves_its_parents_cubins(kernels, monkeypatch):
+    monkeypatch.setenv("GPUPOOL_CACHE_DIR", str(kernels / "other.cu" / "below a file"))
+    code = f"""
+import os, sys
+path = compiler.cubin_path(*{SCALE})
+if os.fork() == 0:
+    sys.exit()
+os.wait()
+print(path.exists())
+"""
+    with python(kernels, code) as process:
+        assert process.stdout.read().strip() == "True"
+
+
+def test_a_relative_cache_folder_gives_a_path_that_survives_chdir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GPUPOOL_CACHE_DIR", "nearby")
+    assert compiler.cubin_path(*SCALE).parent == tmp_path / "nearby"
+
+
+def test_an_empty_setting_means_the_users_cache_folder(monkeypatch):
+    monkeypatch.setenv("GPUPOOL_CACHE_DIR", "")
+    assert "gpupool" in compiler.cache_folder().parts
+    assert compiler.cache_folder() != Path.cwd()
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_threads_may_compile_at_once(kernels, monkeypatch, writable):
+    if not writable:
+        monkeypatch.setenv("GPUPOOL_CACHE_DIR", str(kernels / "other.cu" / "below a file"))
+    with ThreadPoolExecutor(6) as threads:
+        paths = set(threads.map(lambda _: compiler.cubin_path(*SCALE), range(6)))
+    assert [path.read_bytes() for path in paths] == [compiler.build(*SCALE)[0]]
+
+
+def test_processes_may_compile_at_once(kernels, compiles):
+    processes = [python(kernels, f"print(compiler.cubin_path(*{SCALE}))") for _ in range(2)]
+    paths = {process.communicate()[0].strip() for process in processes}
+    assert paths == {str(compiler.cubin_path(*SCALE))}
+    assert compiles.call_count == 0
+    assert len(list(compiler.cache_folder().iterdir())) == 2

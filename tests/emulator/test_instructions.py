@@ -1,0 +1,121 @@
+"""The twins and the built-ins compute what the PTX ISA and the CUDA manual say."""
+
+import functools
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gpupool.cuda import compiler
+from tests.emulator import ALL_ORDERS, KernelError, load_kernel
+
+SOURCE = Path(__file__).parent / "kernels" / "instructions.cu"
+ONE, WARP = (1,), (32,)
+FORMATS = [np.float16, ml_dtypes.bfloat16, np.float32]  # in the order of Operand
+kernel = functools.partial(load_kernel, SOURCE)
+
+
+@pytest.fixture(autouse=True)
+def every_order(cp):
+    cp.machine.orders = ALL_ORDERS
+
+
+def multiply(cp, a, b, c):
+    d = cp.asarray(c.astype(np.float32))
+    kernel("multiply")(ONE, WARP, (cp.asarray(a), cp.asarray(b), d, FORMATS.index(a.dtype)))
+    return d.get()
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_mma_on_ldmatrix_fragments_is_a_matrix_product(cp, dtype):
+    random, depth = np.random.default_rng(0), 32 // np.dtype(dtype).itemsize
+    a, b, c = (random.integers(-99, 99, shape).astype(float) for shape in ((16, depth), (8, depth), (16, 8)))
+    a[3, 1], b[5, 2] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        assert_array_equal(multiply(cp, a.astype(dtype), b.astype(dtype), c), (a[:, None] * b).sum(-1) + c)
+
+
+def test_mma_drops_the_low_bits_of_tf32_and_truncates_its_sum(cp):
+    a, b, c = np.zeros((16, 8), np.float32), np.ones((8, 8), np.float32), np.zeros((16, 8))
+    a[0, 0] = 1 + 2**-10 + 2**-11
+    a[1, 0], c[1] = 1.75 * 2**-23, 1
+    assert multiply(cp, a, b, c)[:2, 0].tolist() == [1 + 2**-10, 1 + 2**-23]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_ldmatrix_gives_each_lane_two_neighbours_of_each_matrix(cp, transposed):
+    matrices, registers = np.arange(256, dtype=np.uint16).reshape(4, 8, 8), cp.empty((32, 4, 2), np.uint16)
+    kernel("load_four")(ONE, WARP, (cp.asarray(matrices), registers, transposed, 0), shared_mem=512)
+    expected = matrices.swapaxes(1, 2) if transposed else matrices
+    assert_array_equal(registers.get(), expected.reshape(4, 32, 2).swapaxes(0, 1))
+
+
+@pytest.mark.parametrize(("lanes", "skew", "message"), [(32, 8, "misaligned"), (32, 16, "bounds"), (31, 0, "lane 31")])
+def test_ldmatrix_needs_whole_aligned_rows_and_every_lane(cp, lanes, skew, message):
+    cells = cp.zeros(512, np.uint8)
+    with pytest.raises(KernelError, match=message):
+        kernel("load_four")(ONE, (lanes,), (cells, cells, False, skew), shared_mem=512)
+
+
+def test_shuffles_and_votes(cp):
+    thread, results = np.arange(64), cp.empty((10, 64))
+    kernel("exchange")(ONE, (64,), (results,))
+    expected = np.broadcast_arrays(
+        thread // 8 * 8 + 3,
+        np.where(thread % 16 >= 2, thread - 2, thread),
+        np.where(thread % 32 < 27, thread + 5, thread),
+        thread ^ 9,
+        np.where(thread % 2, thread ^ 2, thread // 32 * 32),
+        0x20002,
+        thread >= 32,
+        thread < 32,
+        1,
+        16,
+    )
+    assert_array_equal(results.get(), expected)
+
+
+def test_a_shuffle_may_not_read_a_lane_outside_its_mask():
+    with pytest.raises(KernelError, match="lane 20"):
+        kernel("shuffle_from_outside_the_mask")(ONE, WARP, ())
+
+
+def test_conversions_round_to_nearest_even(cp):
+    ties = [1 + odd * 2.0**-bits for odd in (1, 3) for bits in (8, 11)]
+    values = np.float32([*ties, 0, -0.1, 3e-8, 1e-40, 65519, 65520, 3.4e38, -np.inf, np.nan])
+    halves, brains, widened = (cp.empty(values.size, dtype) for dtype in FORMATS)
+    kernel("convert")((values.size,), ONE, (cp.asarray(values), halves, brains, widened))
+    with np.errstate(over="ignore"):
+        assert_array_equal(halves.get(), values.astype(np.float16))
+        assert_array_equal(brains.get().astype(np.float32), values.astype(ml_dtypes.bfloat16).astype(np.float32))
+    assert_array_equal(widened.get(), halves.get())
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        (-3, 1, [1, -3, 1, -3, -2]),
+        (1, np.nan, [np.nan, np.nan, 1, 1, 1]),
+        (np.nan, 1, [np.nan, np.nan, 1, 1, 2]),
+        (-0.0, 0.0, [0.0, -0.0, 0.0, -0.0, -0.0]),
+        (0.0, -0.0, [0.0, -0.0, 0.0, -0.0, 0.0]),
+    ],
+)
+def test_extremes_of_nan_and_of_signed_zeros(cp, a, b, expected):
+    results = cp.empty(5, np.float32)
+    kernel("calculate")(ONE, ONE, (np.float32(a), np.float32(b), results))
+    assert_array_equal(results.get(), expected)
+    assert_array_equal(np.signbit(results.get()), np.signbit(expected))
+
+
+def test_integer_intrinsics(cp):
+    results = cp.empty(6, np.uint64)
+    kernel("shift_bits")(ONE, ONE, (results,))
+    assert results.tolist() == [0x00552277, 0x66554433, 0x44332211, 0x77665544, 0x33221100 * 0x77665544 >> 32, 4]
+
+
+@pytest.mark.parametrize("source", sorted(SOURCE.parent.glob("*.cu")), ids=lambda path: path.name)
+def test_nvrtc_accepts_the_test_kernels_too(source):
+    assert "Compiling entry function" in compiler.build(str(source), (), "sm_90a")[1]
