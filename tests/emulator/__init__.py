@@ -2,7 +2,7 @@
 
 g++ builds each kernel, with the twins in ptx/ standing in for kernels/ptx/, and fake_cupy/ stands in for CuPy. Every
 load and store is checked for bounds, alignment and device; memory starts as poison; deadlocks are reported. It cannot
-see wrong asm text, absent fences or register limits.
+see wrong asm text, absent fences or register limits; it fuses no multiply with an add, and its fast maths is exact.
 """
 
 import contextlib

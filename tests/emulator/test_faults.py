@@ -112,6 +112,11 @@ def test_a_crash_leaves_the_process_usable(cp):
     assert value.item() == 3
 
 
+def test_a_shift_that_would_differ_on_a_gpu_is_refused(cp):
+    with pytest.raises(KernelError, match="shift by 32 bits"):
+        kernel("shift")(ONE, ONE, (32, cp.ones(1, np.uint32)))
+
+
 def test_an_endless_loop_is_stopped(cp):
     cp.machine.seconds = 1
     with pytest.raises(KernelError, match="still running after 1 s"):

@@ -26,7 +26,7 @@ _KERNEL_FLAGS = (
     *("-O0", "-w", "-fmax-errors=5", "-fno-exceptions", "-fno-rtti", "-fno-builtin", "-fvisibility=hidden"),
     *("-gdwarf-4", "-g1"),  # with version 5, addr2line takes a #line's file for the standard input
     *("-nostdlib", "-fno-use-linker-plugin", "-Wl,-z,norelro,-z,noseparate-code,--wrap=memcpy,--wrap=memset"),
-    *("-fsanitize=kernel-address,alignment,bounds-strict,return", "-ftrivial-auto-var-init=pattern"),
+    *("-fsanitize=kernel-address,alignment,bounds-strict,return,shift-exponent", "-ftrivial-auto-var-init=pattern"),
     *("--param=asan-instrumentation-with-call-threshold=0", "--param=asan-stack=0", "--param=asan-globals=0"),
 )
 

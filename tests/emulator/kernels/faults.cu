@@ -45,6 +45,8 @@ extern "C" __global__ void split_barriers() {
 
 extern "C" __global__ void divide(i64 divisor, i64* to) { *to = *to / divisor; }
 
+extern "C" __global__ void shift(i64 bits, u32* to) { *to >>= bits; }
+
 extern "C" __global__ void spin(const volatile int* flag) {
   while (*flag == 0) {
   }

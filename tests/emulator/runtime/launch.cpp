@@ -150,9 +150,12 @@ const void* argument(u32 index, size_t bytes) {
   return arguments[index].bytes;
 }
 
-// What -fsanitize=alignment,bounds-strict,return calls.
+// What -fsanitize=alignment,bounds-strict,return,shift-exponent calls.
 EXPORT void __ubsan_handle_type_mismatch_v1(void*, void* pointer) { fail("misaligned access at %p", pointer); }
 EXPORT void __ubsan_handle_out_of_bounds(void*, int index) { fail("out-of-bounds array index %d", index); }
+EXPORT void __ubsan_handle_shift_out_of_bounds(void*, void*, int bits) {
+  fail("a shift by %d bits, which a GPU clamps and a CPU wraps", bits);
+}
 EXPORT void __ubsan_handle_missing_return(void*) { fail("a function ended without returning a value"); }
 
 EXPORT const Module* emu_describe(void* handle) {
