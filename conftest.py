@@ -5,6 +5,9 @@ import pytest
 
 import gpupool as gp
 
+# It has no examples, and needs JAX, which the tests do not.
+collect_ignore = ["gpupool/bench/contestants/xla.py"]
+
 
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):
