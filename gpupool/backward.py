@@ -35,51 +35,67 @@ class Blueprint(NamedTuple):
 class Forward:
     """A task of (input, weight, bias) that gives (result, indices, sums, argmax), with None for those not needed.
 
-    `sums` and `argmax` are for `Backward`. They are never the result itself, which the caller is free to change.
+    `sums` and `argmax` are for `Backward`. Only a caller that `guards_result` against later writes, as PyTorch does,
+    gets no `sums` where the result can serve as them.
     """
 
     operation: Operation
+    guards_result: bool = False
+
+    def blueprints(self, input: Array, weight: Array | None) -> tuple[Blueprint | None, ...]:
+        """Of the four results, as logical arrays."""
+        operation, problem, pool = self.operation, self.operation.problem, self._pool
+        shape = operation.logical_result_shape(input.shape, () if weight is None else weight.shape)
+        result = Blueprint(shape, operation.dtype, operation.order(operation.layout.source.logical(input)))
+        indices = sums = argmax = None
+        if isinstance(problem, Convolution) and problem.activation and (pool or not self._activates_at_once):
+            sums = result._replace(shape=(*shape[:2], *problem.unpooled_sizes))
+        if operation.return_indices:
+            indices = argmax = result._replace(dtype=INT64)
+        elif pool and pool.selects:
+            fits = pool.taps <= _MOST_TAPS_IN_A_BYTE and not any(axis.bins for axis in pool.axes)
+            argmax = result._replace(dtype=UINT8 if fits else INT64)
+        return result, indices, sums, argmax
 
     def __call__(self, engine: Engine, input: Array, weight: Array | None, bias: Array | None) -> tuple[Array, ...]:
         operation, problem = self.operation, self.operation.problem
+        y: Array
+        y, indices, sums, argmax = (planned and engine.empty(*planned) for planned in self.blueprints(input, weight))
         x = operation.layout.source.logical(input)
-        shape = operation.logical_result_shape(input.shape, () if weight is None else weight.shape)
-        order, sums, indices = operation.order(x), None, None
-        pool = problem if isinstance(problem, Pooling) else problem.pool
-        if isinstance(problem, Convolution):
-            x, sums = self._convolve(engine, problem, x, weight, bias, (*shape[:2], *problem.unpooled_sizes))
-        y, argmax = x, None
-        if pool:
-            y = engine.empty(shape, operation.dtype, order)
-            argmax = engine.empty(shape, self._argmax_dtype(engine, pool), order) if pool.selects else None
-            if y.size:
-                engine.pool(pool, x, y, argmax)
-        if operation.return_indices:
-            indices = engine.empty(shape, INT64, order)
+        if y.size and isinstance(problem, Convolution):
+            x = self._convolve(engine, problem, x, operation.parameters(engine, weight, bias, y.shape[1]), sums, y)
+        if y.size and self._pool:
+            engine.pool(self._pool, x, y, argmax)
+        if indices is not None:
             engine.transform(argmax, indices)
-        restore = operation.layout.target.restore
-        return restore(y), None if indices is None else restore(indices), sums, argmax
+        return tuple(a if a is None else operation.layout.target.restore(a) for a in (y, indices, sums, argmax))
 
-    def _argmax_dtype(self, engine: Engine, pool: Pooling) -> DType:
-        even = not any(axis.bins for axis in pool.axes)
-        fits = engine.saves_taps and even and pool.taps <= _MOST_TAPS_IN_A_BYTE
-        return UINT8 if fits and not self.operation.return_indices else INT64
+    @property
+    def _pool(self) -> Pooling | None:
+        problem = self.operation.problem
+        return problem if isinstance(problem, Pooling) else problem.pool
+
+    @property
+    def _activates_at_once(self) -> bool:
+        problem = self.operation.problem
+        linear = isinstance(problem, Convolution) and problem.activation in _PIECEWISE_LINEAR
+        return linear and (self.guards_result or self._pool is not None)
 
     def _convolve(
-        self, engine: Engine, problem: Convolution, x: Array, weight: Array, bias: Array | None, shape: Shape
-    ) -> tuple[Array, Array | None]:
-        """The activated convolution, and the array at which to take the activation's slope."""
-        operation = self.operation
-        fused = problem.activation is None or (problem.pool is not None and problem.activation in _PIECEWISE_LINEAR)
-        sums = engine.empty(shape, operation.dtype, operation.order(x))
-        if sums.size:
-            plain = replace(problem, pool=None, activation=problem.activation if fused else None)
-            convolve(engine, plain, x, *operation.parameters(engine, weight, bias, shape[1]), sums)
-        if fused:
-            return sums, sums if problem.activation else None
-        activated = engine.empty(shape, operation.dtype, operation.order(x))
-        engine.transform(sums, activated, problem.activation)
-        return activated, sums
+        self, engine: Engine, problem: Convolution, x: Array, parameters: tuple[Array, Array], sums: Array, y: Array
+    ) -> Array:
+        """Fills `sums` and returns the activated convolution, which is `y` unless a pool follows."""
+        activated = y
+        if problem.pool and self._activates_at_once:
+            activated = sums
+        elif problem.pool:
+            activated = engine.empty((*y.shape[:2], *problem.unpooled_sizes), y.dtype, self.operation.order(x))
+        if sums is None or sums is activated:
+            convolve(engine, replace(problem, pool=None), x, *parameters, activated)
+        else:
+            convolve(engine, replace(problem, pool=None, activation=None), x, *parameters, sums)
+            engine.transform(sums, activated, problem.activation)
+        return activated
 
 
 @dataclass(frozen=True)
@@ -98,7 +114,8 @@ class Backward:
         self, engine: Engine, grad: Array, input: Array, weight: Array, sums: Array | None, argmax: Array | None
     ) -> tuple[Array | None, ...]:
         operation, problem = self.operation, self.operation.problem
-        dy = operation.layout.target.logical(grad)
+        dy: Array
+        dy, sums, argmax = (a if a is None else operation.layout.target.logical(a) for a in (grad, sums, argmax))
         if not dy.size:
             return tuple(blueprint and _zeros(engine, blueprint) for blueprint in (self.input, self.weight, self.bias))
         dy = self._dense(engine, dy, input)

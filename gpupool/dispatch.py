@@ -5,14 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias
 
-import numpy as np
-
 from gpupool import arrays, host, reference
 from gpupool.backend import get_backend
 from gpupool.cuda import device, executable
 from gpupool.operation import Operation, Spec
 from gpupool.out import accept_out
-from gpupool.problem import Convolution
 from gpupool.views import Array
 
 Arguments = ParamSpec("Arguments")
@@ -87,7 +84,7 @@ def perform(rules: Rules, options: tuple[Any, ...], operands: tuple[Any, Any, An
 
     call = checked(rules, options, operands)
     result, indices = _run(call)
-    if key and not _interpolates(call.operation):  # which has to look at the weights every time
+    if key and not call.operation.interpolates:  # which has to look at the weights every time
         executable.remember(key, executable.executable_for(call.operation, signatures))
     result = result if out is None else out
     return result if indices is None else (result, indices)
@@ -102,15 +99,14 @@ def checked(rules: Rules, options: tuple[Any, ...], operands: tuple[Any, Any, An
     if out is not None:
         shape = operation.result_shape(x.shape, () if weight is None else weight.shape)
         out = accept_out(out, shape, operation.dtype, dict(zip(_NAMES, (x, weight, bias), strict=True)))
-    if _interpolates(operation) and np.any(arrays.to_host(weight) < 0):
-        raise ValueError('nan_policy="interpolate" takes a weighted mean, so weight cannot hold negative values')
+    if operation.interpolates:
+        refuse_negative(arrays.to_host(weight))
     if arrays.is_dask(x) and operation.return_indices:
         raise ValueError("return_indices is not available for a Dask array; compute the input first")
     return Call(operation, x, weight, bias, out)
 
 
-@functools.lru_cache(executable.CACHED_CALLS)
-def operation_for(rules: Rules, options: tuple[Any, ...], specs: tuple[Spec | None, ...]) -> Operation:
+def apply_rules(rules: Rules, options: tuple[Any, ...], specs: tuple[Spec | None, ...]) -> Operation:
     try:
         return rules(*specs, *options)
     except ValueError as error:
@@ -118,8 +114,12 @@ def operation_for(rules: Rules, options: tuple[Any, ...], specs: tuple[Spec | No
         raise ValueError(f"{error} (shapes: {shapes})") from None
 
 
-def _interpolates(operation: Operation) -> bool:
-    return isinstance(operation.problem, Convolution) and operation.problem.interpolate
+operation_for = functools.lru_cache(executable.CACHED_CALLS)(apply_rules)
+
+
+def refuse_negative(weight: Array) -> None:
+    if (weight < 0).any():
+        raise ValueError('nan_policy="interpolate" takes a weighted mean, so weight cannot hold negative values')
 
 
 def _run(call: Call) -> tuple[Array, Array | None]:

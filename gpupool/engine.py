@@ -13,8 +13,6 @@ from gpupool.views import Array, Order, memory_order
 
 
 class Engine(Protocol):
-    saves_taps: bool  # whether `pool` and `unpool` take uint8 indices
-
     def empty(self, shape: Sequence[int], dtype: DType, order: Order | None = None) -> Array:
         """A new dense array."""
 

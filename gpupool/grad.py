@@ -8,7 +8,6 @@ from gpupool.backend import get_backend
 from gpupool.backward import Backward, Blueprint, Forward
 from gpupool.cuda import device, executable
 from gpupool.dispatch import Call, checked, request_of
-from gpupool.problem import Convolution
 from gpupool.views import Array
 
 
@@ -50,14 +49,12 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
 
 
 def _refuse_what_has_no_gradient(call: Call) -> None:
-    problem, x = call.operation.problem, call.input
+    x = call.input
     if arrays.is_dask(x) or arrays.is_masked(x):
         raise TypeError("vjp takes neither Dask nor masked input; pass a plain array, from .compute() or .filled()")
     if not dtypes.is_float(x.dtype):
         raise TypeError(f"vjp needs a floating-point input, but got {x.dtype}; convert it with .astype()")
-    interpolates, pool = (problem.interpolate, problem.pool) if isinstance(problem, Convolution) else (False, problem)
-    if interpolates or (pool and pool.omit):
-        raise ValueError('vjp takes only the default nan_policy, "propagate"')
+    call.operation.require_gradient()
 
 
 def _home(array: Array | None) -> int | None:

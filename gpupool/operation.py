@@ -29,6 +29,15 @@ class Operation:
     filters: Filters | None = None
     return_indices: bool = False
 
+    @property
+    def interpolates(self) -> bool:
+        return isinstance(self.problem, Convolution) and self.problem.interpolate
+
+    def require_gradient(self) -> None:
+        pool = self.problem.pool if isinstance(self.problem, Convolution) else self.problem
+        if self.interpolates or (pool and pool.omit):
+            raise ValueError('gradients need the default nan_policy, "propagate"')
+
     def logical_result_shape(self, input_shape: Shape, weight_shape: Shape = ()) -> Shape:
         batch, channels = self.layout.source.logical_shape(input_shape)[:2]
         if self.filters and isinstance(self.problem, Convolution):

@@ -82,9 +82,11 @@ class Axis:
         return np.asarray(np.maximum(last - first, 0))
 
     def has_empty_window(self) -> bool:
-        # Inner windows can miss the cells only by stepping over all of them, from a start in the padding.
-        straddling = min(self.out, self.before // self.stride + 1) if self.dilation > self.size else 1
-        return not self.counts(np.append(np.arange(straddling), self.out - 1)).all()
+        if self.stop(0) <= 0 or self.start(self.out - 1) >= self.size:
+            return True
+        # Other windows can miss the cells only by stepping over all of them, from a start in the padding.
+        straddling = min(self.out, self.before // self.stride + 1) if self.dilation > self.size else 0
+        return bool(straddling) and not self.counts(np.arange(straddling)).all()
 
     def part(self, windows: range) -> tuple[range, "Axis"]:
         """The real cells under a run of windows, and the axis that gives just those windows from just those cells."""

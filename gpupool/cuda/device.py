@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -84,7 +85,7 @@ def describe(device_id: int) -> Gpu:
 def forget() -> None:
     global array_type
     array_type = None
-    for cached in (cupy, unusable_reason, describe):
+    for cached in (cupy, unusable_reason, describe, foreign_stream):
         cached.cache_clear()
 
 
@@ -95,6 +96,14 @@ def current() -> int:
 def selected(device_id: int) -> AbstractContextManager[Any]:
     """Makes a device current for a while: launches and allocations go to the current one, not to an array's."""
     return cupy().cuda.Device(device_id)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(256)
+def foreign_stream(handle: int) -> AbstractContextManager[Any]:
+    """Makes another library's stream current for a while, on the current device."""
+    streams = cupy().cuda.Stream
+    stream = streams.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))) if handle else streams.null
+    return stream  # type: ignore[no-any-return]
 
 
 def is_array(value: object) -> bool:

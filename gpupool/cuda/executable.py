@@ -77,6 +77,14 @@ class Executable:
             if other != buffer
         )
 
+    def launch_on(self, stream: int, addresses: list[int]) -> None:
+        """Launches on another library's stream."""
+        if self._current_device() != self.device_id:
+            with device.selected(self.device_id):
+                return self.launch_on(stream, addresses)
+        with device.foreign_stream(stream):
+            return self.launch(addresses)
+
     def launch(self, addresses: list[int]) -> None:
         """Launches on the current device and stream, for a caller that has allocated the buffers itself."""
         addresses.append(0)
@@ -132,16 +140,16 @@ def run(task: Task, *arrays: DeviceArray | None) -> tuple[DeviceArray | None, ..
     return tuple(executable_for(task, signatures)(addresses))
 
 
-# Whole public calls that have passed their checks, by their arguments.
-shortcuts: dict[Hashable, Executable] = {}
+# What runs each whole public call that has passed its checks, by the call's arguments.
+shortcuts: dict[Hashable, Any] = {}
 _lock = threading.Lock()
 
 
-def remember(call: Hashable, executable: Executable) -> None:
+def remember(call: Hashable, prepared: Any) -> None:
     with _lock:
         if len(shortcuts) >= CACHED_CALLS:
             del shortcuts[next(iter(shortcuts))]
-        shortcuts[call] = executable
+        shortcuts[call] = prepared
 
 
 def forget() -> None:

@@ -13,8 +13,6 @@ from gpupool.views import Order, inverse
 
 
 class NumpyEngine:
-    saves_taps = False
-
     convolve = staticmethod(conv.convolve)
     weight_gradient = staticmethod(conv.weight_gradient)
     pool = staticmethod(pool.pool)

@@ -24,7 +24,15 @@ def pool(problem: Pooling, x: NDArray[Any], y: NDArray[Any], indices: NDArray[An
         state = reduction.reduce(window(x, (*box[:2], *cells)), axes, [run.start for run in cells])
         window(y, box)[...] = reduction.finish(state, axes)
         if indices is not None:
-            window(indices, box)[...] = state[1]
+            window(indices, box)[...] = _taps(problem, state[1], box[2:]) if indices.itemsize == 1 else state[1]
+
+
+def _taps(problem: Pooling, flat: NDArray[Any], box: Sequence[range]) -> Any:
+    """Flat indices within the plane as tap numbers within their windows."""
+    taps = 0
+    for axis, cells, windows in zip(problem.axes, np.unravel_index(flat, problem.sizes), np.ix_(*box), strict=True):
+        taps = taps * axis.kernel + (cells - axis.start(windows)) // axis.dilation
+    return taps
 
 
 def pooled_blocks(

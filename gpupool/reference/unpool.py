@@ -21,7 +21,8 @@ def unpool(problem: Pooling, dy: NDArray[Any], indices: NDArray[Any] | None, dx:
         shares = dy[part].astype(dtypes.accumulator(dy.dtype, dx.dtype), copy=False)
         if indices is not None:
             planes = np.arange(len(samples) * len(channels)).reshape(len(samples), len(channels), 1, 1, 1)
-            sums = np.bincount((planes * plane + indices[part]).ravel(), shares.ravel(), planes.size * plane)
+            flat = _flat(problem, indices[part]) if indices.itemsize == 1 else indices[part]
+            sums = np.bincount((planes * plane + flat).ravel(), shares.ravel(), planes.size * plane)
             dx[part] = sums.reshape(dx[part].shape)
             continue
         if problem.kind == "avg":
@@ -29,6 +30,16 @@ def unpool(problem: Pooling, dy: NDArray[Any], indices: NDArray[Any] | None, dx:
         for dim in (4, 3, 2):
             shares = _spread(shares, dim, problem.axes[dim - 2])
         dx[part] = shares
+
+
+def _flat(problem: Pooling, taps: NDArray[Any]) -> Any:
+    """Tap numbers within their windows as flat indices within the plane."""
+    starts: Any = 0
+    offsets: Any = 0
+    for axis in problem.axes:
+        starts = np.add.outer(starts * axis.size, axis.start(np.arange(axis.out)))
+        offsets = np.add.outer(offsets * axis.size, np.arange(axis.kernel) * axis.dilation)
+    return starts + offsets.ravel()[taps]
 
 
 def _spread(shares: NDArray[Any], dim: int, axis: Axis) -> NDArray[Any]:

@@ -49,8 +49,6 @@ class Plan:
 
 
 class Planner:
-    saves_taps = True
-
     def __init__(self, gpu: Gpu, given: int) -> None:
         self._gpu = gpu
         self._given = given
