@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from gpupool import demo as demonstration
@@ -35,10 +34,9 @@ def demo(
 @app.command()
 def info() -> None:
     """Show the GPU, the versions, the cache folder, and what to install if CUDA is not usable."""
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
+    console = Console(markup=False, highlight=False, soft_wrap=True)
     with commands.plain_errors():
-        for name, value in installation.describe().items():
-            table.add_row(name, Text(value))
-    Console().print(table)
+        facts = installation.describe()
+    width = max(map(len, facts)) + 2
+    for name, value in facts.items():
+        console.print(Text.assemble((name.ljust(width), "bold"), value))

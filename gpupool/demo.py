@@ -16,7 +16,7 @@ Array = NDArray[Any]
 
 GRID = np.array([[1, 2, 4, 3], [6, 2, 9, 8], [7, 1, 5, 4], [3, 2, 1, 0]])
 IMAGE_SIZE = (768, 1024)
-POOL = 4
+POOL = 8
 
 _EDGE = np.array([[1, 0, -1]] * 3)
 _CENTRE = np.pad([[1]], 1)
@@ -72,7 +72,7 @@ def _show_pooling(console: Console) -> Array:
 
 def _show_convolution(console: Console) -> tuple[Array, Array]:
     image = np.zeros((6, 6, 3), np.float32)
-    image[:, :3] = 1
+    image[:, :2] = 1
     one, all_filters = (gp.asnumpy(gp.conv2d(_placed(image), weight, layout="HWC")) for weight in (STACK[0], STACK))
     console.print("\nConvolution sums across channels, and gives one channel for each filter", style="bold")
     console.print(f"A {_size(image)} image, bright on the left, with one {_size(STACK[0])} filter gives {_size(one)}")

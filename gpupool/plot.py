@@ -26,6 +26,8 @@ MAX_PANELS = 256
 BOX_INCHES = 0.55
 PANEL_INCHES = 2.0
 ARROW_BOXES = 1.6
+# Outlines lie this share of a box inside their cells, so that neighbours do not cover each other's.
+INSET = 0.04
 INK = "#22262b"
 NEUTRAL = "#7b8794"
 MISSING = "#d9c9a3"
@@ -44,10 +46,9 @@ class _Windows:
     def start(self, index: int) -> int:
         return index * self.stride - self.padding
 
-    def inset(self, index: int) -> float:
-        """How far inside its cells to draw an outline, so that windows which overlap have their own lines."""
-        overlapping = math.ceil(self.size / self.stride)
-        return 0.04 + 0.2 * (index % overlapping) / overlapping
+    def apart(self, count: int) -> range:
+        """As many of `count` windows as do not overlap."""
+        return range(0, count, math.ceil(self.size / self.stride))
 
 
 def grids(
@@ -55,7 +56,8 @@ def grids(
 ) -> Figure:
     """Draw two small arrays as numbered boxes, each window of `before` in the colour of the cell that it gives.
 
-    By default the windows tile `before`. Where they cannot, they move one cell at a time.
+    By default the windows tile `before`. Where they cannot, they move one cell at a time. Of windows that overlap,
+    as many are outlined as can be told apart.
 
     >>> grid = [[1, 2, 4, 3], [6, 2, 9, 8], [7, 1, 5, 4], [3, 2, 1, 0]]
     >>> figure = grids(grid, gp.max_pool2d(grid, 2))
@@ -70,18 +72,19 @@ def grids(
     ]
     figure, source_axes, result_axes = _side_by_side(source_limits, result.shape)
 
-    overlap = rows.size > rows.stride or columns.size > columns.stride
     source_colours = np.full(source.shape, NEUTRAL)
     result_colours = np.full(result.shape, NEUTRAL)
-    for row, column in np.ndindex(result.shape):
-        colour = result_colours[row, column] = WINDOW_COLOURS[(2 * row + column) % len(WINDOW_COLOURS)]
+    shown = list(itertools.product(enumerate(rows.apart(result.shape[0])), enumerate(columns.apart(result.shape[1]))))
+    for (down, row), (across, column) in shown:
+        colour = result_colours[row, column] = WINDOW_COLOURS[(2 * down + across) % len(WINDOW_COLOURS)]
         top, left = rows.start(row), columns.start(column)
-        if not overlap:
-            source_colours[max(top, 0) : max(top + rows.size, 0), max(left, 0) : max(left + columns.size, 0)] = colour
-        _outline(source_axes, top, left, (rows.size, columns.size), (rows.inset(row), columns.inset(column)), colour)
-        _outline(result_axes, row, column, (1, 1), (rows.inset(0), columns.inset(0)), colour)
+        source_colours[max(top, 0) : max(top + rows.size, 0), max(left, 0) : max(left + columns.size, 0)] = colour
+        _outline(source_axes, top, left, rows.size, columns.size, colour)
+        _outline(result_axes, row, column, 1, 1, colour)
     _draw_boxes(source_axes, "before", source, source_colours)
     _draw_boxes(result_axes, "after", result, result_colours)
+    if len(shown) < result.size:
+        figure.supxlabel(f"The windows overlap; {len(shown)} of {result.size} outlined.", size=9, color=INK)
     return figure
 
 
@@ -137,42 +140,41 @@ def _fit_axis(cells: int, count: int, size: int | None, stride: int | None, padd
 def _side_by_side(source_limits: Sequence[tuple[int, int]], result_shape: Sequence[int]) -> tuple[Figure, Axes, Axes]:
     """Two axes whose boxes have one size, with an arrow between them."""
     (top, bottom), (left, right) = source_limits
-    margin, title = 0.6, 0.6
+    margin = 0.7
     tallest = max(bottom - top, result_shape[0])
     width = right - left + ARROW_BOXES + result_shape[1] + 2 * margin
-    height = tallest + title + margin
+    height = tallest + 2 * margin
     figure = pyplot.figure(figsize=(width * BOX_INCHES, height * BOX_INCHES))
-    middle = (margin + tallest) / 2
 
     def add_axes(x: float, rows: tuple[int, int], columns: tuple[int, int]) -> Axes:
         across, down = columns[1] - columns[0], rows[1] - rows[0]
-        axes = figure.add_axes((x / width, (middle - down / 2) / height, across / width, down / height))
+        axes = figure.add_axes((x / width, (1 - down / height) / 2, across / width, down / height))
         axes.set(xlim=columns, ylim=rows[::-1])
         axes.set_axis_off()
         return axes
 
     source_axes = add_axes(margin, (top, bottom), (left, right))
     result_axes = add_axes(width - margin - result_shape[1], (0, result_shape[0]), (0, result_shape[1]))
-    arrow = ((margin + right - left + ARROW_BOXES / 2) / width, middle / height)
+    arrow = ((margin + right - left + ARROW_BOXES / 2) / width, 0.5)
     figure.text(*arrow, "\N{RIGHTWARDS ARROW}", size=30, color=NEUTRAL, ha="center", va="center")
     return figure, source_axes, result_axes
 
 
-def _outline(axes: Axes, top: int, left: int, size: tuple[int, int], inset: tuple[float, float], colour: str) -> None:
-    corner = (left + inset[1], top + inset[0])
-    width, height = size[1] - 2 * inset[1], size[0] - 2 * inset[0]
-    axes.add_patch(Rectangle(corner, width, height, fill=False, edgecolor=colour, linewidth=2, zorder=2))
+def _outline(axes: Axes, top: int, left: int, height: int, width: int, colour: str) -> None:
+    corner, size = (left + INSET, top + INSET), (width - 2 * INSET, height - 2 * INSET)
+    axes.add_patch(Rectangle(corner, *size, fill=False, edgecolor=colour, linewidth=2, zorder=2))
 
 
 def _draw_boxes(axes: Axes, name: str, grid: Grid, colours: Any) -> None:
     """One box a cell, deeper in colour for a larger value."""
     values = np.ma.masked_invalid(grid.astype(np.float64))
     shares = ((values - values.min()) / (values.max() - values.min())).filled(0) if values.count() else values.filled(0)
+    labels = {cell: _label(grid[cell]) for cell in np.ndindex(grid.shape)}
+    size = min(15, 52 / max(map(len, labels.values())))
     for row, column in np.ndindex(grid.shape):
         fill = 1 - (1 - np.array(to_rgb(colours[row, column]))) * (0.12 + 0.45 * shares[row, column])
         axes.add_patch(Rectangle((column, row), 1, 1, facecolor=tuple(fill), edgecolor="white", linewidth=1.5))
-        label = _label(grid[row, column])
-        size = min(15, 40 / len(label))
+        label = labels[row, column]
         axes.text(column + 0.5, row + 0.52, label, size=size, color=INK, ha="center", va="center", zorder=3)
     axes.set_title(f"{name}, {grid.shape[0]} x {grid.shape[1]}", size=11, color=INK)
 
@@ -181,7 +183,9 @@ def _label(value: Any) -> str:
     if value is np.ma.masked:
         return "--"
     number = float(value)
-    return str(int(value)) if number.is_integer() and abs(number) < 1e6 else f"{number:.3g}"
+    if number.is_integer() and abs(number) < 1e6:
+        return str(int(number))
+    return f"{number:.{2 if abs(number) < 0.1 else 3}g}"
 
 
 def feature_maps(

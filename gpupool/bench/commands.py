@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn, TypeVar
 
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 import gpupool as gp
 from gpupool import installation
@@ -60,10 +60,9 @@ def plain_errors() -> Iterator[None]:
 
 def _tracked(console: Console, items: Sequence[Item], name: Callable[[Item], str]) -> Iterator[Item]:
     """`items`, under a progress bar. It is drawn between items, so that no thread competes with the timings."""
-    columns = (*Progress.get_default_columns()[1:], MofNCompleteColumn(), "{task.description}")
-    with Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    ) as bar:
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    hidden = not console.is_terminal
+    with Progress(*columns, console=console, transient=True, auto_refresh=False, disable=hidden) as bar:
         task = bar.add_task("", total=len(items))
         for done, item in enumerate(items):
             bar.update(task, completed=done, description=name(item), refresh=True)
@@ -90,7 +89,9 @@ def _race_all(
     limits = ceilings.measure(on_gpu)
     products = ", ".join(f"{name} {rate / 1e12:.3g}" for name, rate in limits.operations_per_second.items())
     console.print(f"Backend: {installation.backend_in_words()}{'' if on_gpu else ', at reduced sizes'}.")
-    console.print(f"Results are checked against {lineups.reference(on_gpu).name}.")
+    console.print(f"Results are checked against {lineups.references(on_gpu)[0].name}.")
+    for reason in racing[0].absent:
+        console.print(f"Left out: {reason}.")
     console.print(f"The floor: copies at {limits.bytes_per_second / 1e9:,.0f} GB/s", end="")
     console.print(f"; matrix products in TFLOP/s: {products}." if products else ". Products need PyTorch or cuBLAS.")
     rows: list[Row] = []
@@ -123,16 +124,19 @@ def _selected(console: Console, names: Sequence[str], families: Sequence[str]) -
     selected = workloads.load(names, families)
     if not find_spec("ml_dtypes") and any(workload.dtype == "bf16" for workload in selected):
         selected = [workload for workload in selected if workload.dtype != "bf16"]
-        (console.print if selected else _stop)(
-            "The bfloat16 workloads are left out: they need `pip install ml_dtypes`."
-        )
+        message = "The bfloat16 workloads are left out: they need `pip install ml_dtypes`."
+        if not selected:
+            _stop(message)
+        console.print(message)
     return selected
 
 
 @app.callback(invoke_without_command=True)
 def listed(
     context: typer.Context,
-    name: Annotated[list[str] | None, typer.Option("--name", "-n", help="Only names that contain this.")] = None,
+    name: Annotated[
+        list[str] | None, typer.Option("--name", "-n", help="Only these, such as vgg or 'dw*last'.")
+    ] = None,
     family: Annotated[list[str] | None, typer.Option("--family", "-f", help=f"Only {', '.join(report.GOALS)}.")] = None,
     show_list: Annotated[bool, typer.Option("--list", help="Show the workloads, and run nothing.")] = False,
     json: Json = None,

@@ -1,6 +1,6 @@
 """Who races whom, given what is installed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from gpupool.bench.contestants import ndimage, ours
@@ -11,11 +11,12 @@ Entrant = type[Contestant]
 
 @dataclass(frozen=True)
 class Lineup:
-    """gpupool through one interface, and the peers that start from the same kind of data."""
+    """gpupool through one interface, the peers that start from the same kind of data, and why others are absent."""
 
     interface: str
     ours: Entrant
-    peers: list[Entrant]
+    peers: list[Entrant] = field(default_factory=list)
+    absent: list[str] = field(default_factory=list)
 
 
 def has_torch(on_gpu: bool) -> bool:
@@ -27,42 +28,66 @@ def has_torch(on_gpu: bool) -> bool:
     return not on_gpu or torch.cuda.is_available()
 
 
+def _no_torch(on_gpu: bool) -> str:
+    return f"PyTorch is not installed{' for this GPU' if on_gpu else ''}"
+
+
 def standard(on_gpu: bool) -> Lineup:
     """Data that is already in place, and every peer that is installed."""
-    peers: list[Entrant] = []
+    lineup = Lineup("cupy", ours.GpupoolOnCupy) if on_gpu else Lineup("host", ours.Gpupool)
     if has_torch(on_gpu):
         from gpupool.bench.contestants import pytorch
 
-        peers += [pytorch.Torch, pytorch.TorchCompile] if on_gpu else [pytorch.Torch]
-    if not on_gpu:
-        optional = {"scipy": ndimage.Scipy, "skimage": ndimage.ScikitImage}
-        return Lineup("host", ours.Gpupool, peers + [peer for module, peer in optional.items() if find_spec(module)])
-    if find_spec("jax"):
+        lineup.peers.extend([pytorch.Torch, pytorch.TorchCompile] if on_gpu else [pytorch.Torch])
+    else:
+        lineup.absent.append(_no_torch(on_gpu))
+    if on_gpu:
+        _add_jax(lineup)
+        lineup.peers.append(ndimage.Cupy)
+        return lineup
+    for module, peer in [("scipy", ndimage.Scipy), ("skimage", ndimage.ScikitImage)]:
+        if find_spec(module):
+            lineup.peers.append(peer)
+        else:
+            lineup.absent.append(f"{peer.name} is not installed")
+    return lineup
+
+
+def _add_jax(lineup: Lineup) -> None:
+    try:
         from gpupool.bench.contestants import xla
 
-        peers += [xla.Jax] if xla.has_gpu() else []
-    return Lineup("cupy", ours.GpupoolOnCupy, [*peers, ndimage.Cupy])
+        xla.require_gpu()
+    except Exception as error:  # JAX and PyTorch often disagree about which CUDA libraries to load.
+        lineup.absent.append(f"JAX cannot use this GPU ({error})")
+    else:
+        lineup.peers.append(xla.Jax)
 
 
 def interfaces(on_gpu: bool) -> list[Lineup]:
     """Each interface that can run here, beside PyTorch with the same copies and scheduling."""
-    lineups = {"cupy": Lineup("cupy", ours.GpupoolOnCupy, []), "host": Lineup("host", ours.Gpupool, [])}
-    lineups["dask"] = Lineup("dask", ours.GpupoolOnDask, [])
-    if has_torch(on_gpu):
-        from gpupool.bench.contestants import pytorch
-
-        lineups["cupy"].peers.append(pytorch.Torch)
-        lineups["host"].peers.append(pytorch.TorchOnHost)
-        lineups["dask"].peers.append(pytorch.TorchOnDask)
-        lineups["torch"] = Lineup("torch", pytorch.GpupoolOnTorch, [pytorch.Torch])
-    missing = {"cupy": not on_gpu, "dask": not find_spec("dask")}
-    return [lineup for name, lineup in lineups.items() if not missing.get(name)]
-
-
-def reference(on_gpu: bool) -> Entrant:
-    """Who gives the right answers."""
+    cupy, host, dask = (
+        Lineup("cupy", ours.GpupoolOnCupy),
+        Lineup("host", ours.Gpupool),
+        Lineup("dask", ours.GpupoolOnDask),
+    )
+    lineups = [lineup for lineup, can_run in [(cupy, on_gpu), (host, True), (dask, find_spec("dask"))] if can_run]
     if not has_torch(on_gpu):
-        return ours.NumpyInFloat64
+        for lineup in lineups:
+            lineup.absent.append(_no_torch(on_gpu))
+        return lineups
     from gpupool.bench.contestants import pytorch
 
-    return pytorch.TorchInFloat64
+    cupy.peers.append(pytorch.Torch)
+    host.peers.append(pytorch.TorchOnHost)
+    dask.peers.append(pytorch.TorchOnDask)
+    return [*lineups, Lineup("torch", pytorch.GpupoolOnTorch, [pytorch.Torch])]
+
+
+def references(on_gpu: bool) -> list[Entrant]:
+    """Who gives the right answers: the first of these that can."""
+    if not has_torch(on_gpu):
+        return [ours.NumpyInFloat64]
+    from gpupool.bench.contestants import pytorch
+
+    return [pytorch.TorchInFloat64, ours.NumpyInFloat64]

@@ -17,6 +17,8 @@ SMALLEST_PLANE = 64
 LARGEST_BATCH = 1024
 # About a second of a plain float32 convolution on a large GPU.
 MOST_OPERATIONS = 2e13
+# A weight's gradient that sums more terms than this can overflow float16.
+MOST_FLOAT16_TERMS = 2**23
 
 # Each table gives its choices with their weights.
 FAMILIES = {"pool": 5, "few-channel": 3, "depthwise": 2, "dense": 4, "fused": 2, "pool-train": 1, "conv-train": 2}
@@ -51,9 +53,16 @@ def _problems(random: Random, largest_bytes: int) -> Iterator[Workload]:
     most_cells = largest_bytes // 4
     while True:
         problem = _with_sizes(random, _operation(random), most_cells)
-        fits = problem.bytes_moved <= largest_bytes and math.prod(problem.result_shape) <= most_cells
-        if fits and problem.operations <= MOST_OPERATIONS and (problem.dtype != "bf16" or find_spec("ml_dtypes")):
+        has_type = problem.dtype != "bf16" or find_spec("ml_dtypes")
+        if has_type and problem.bytes_moved <= largest_bytes and _is_plausible(problem, most_cells):
             yield problem
+
+
+def _is_plausible(problem: Workload, most_cells: int) -> bool:
+    cells = math.prod(problem.result_shape)
+    if problem.family == "conv-train" and problem.dtype == "f16" and cells > MOST_FLOAT16_TERMS * problem.filters:
+        return False
+    return cells <= most_cells and problem.operations <= MOST_OPERATIONS
 
 
 def _pick(random: Random, table: dict[Choice, int]) -> Choice:

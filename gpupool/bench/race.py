@@ -1,6 +1,7 @@
 """Check, then time, each contestant on one workload."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.bench.contestants.base import Contestant, Unsupported
-from gpupool.bench.lineups import Entrant, Lineup, reference
+from gpupool.bench.lineups import Entrant, Lineup, references
 from gpupool.bench.workloads import Workload
 
 Arrays = Sequence[NDArray[Any]]
@@ -21,6 +22,7 @@ LONG_SUM_ALLOWANCE = {"f32": 10, "f64": 10}
 # Peers may use Winograd, FFTs or 16-bit sums. They only have to be solving the same problem.
 PEER_ALLOWANCE = 10
 BLOCK_CELLS = 2**16
+SUMMARY_LETTERS = 300
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Row:
     floor_us: float
     ours: Outcome
     peers: dict[str, Outcome]
+    checked_against: str
 
     @property
     def is_fault(self) -> bool:
@@ -81,7 +84,9 @@ def relative_error(got: NDArray[Any], want: NDArray[Any]) -> float:
             ours, right = ours[~missing], right[~missing]
         squared_error += float(np.square(ours - right).sum())
         squared_norm += float(np.square(right).sum())
-    return math.sqrt(squared_error / (squared_norm or 1))
+    # Below its smallest normal number, float16 keeps an absolute accuracy and not a relative one.
+    least_norm = got.size * float(np.finfo(np.float16).tiny) ** 2 if got.dtype == np.float16 else 0
+    return math.sqrt(squared_error / (max(squared_norm, least_norm) or 1))
 
 
 def tolerances(workload: Workload) -> list[float]:
@@ -100,11 +105,7 @@ def race(workload: Workload, lineups: Sequence[Lineup], floor_us: float, on_gpu:
     operands = workload.arrays(generator)
     if workload.is_training:
         operands.append(workload.random(workload.result_shape, generator))
-    try:
-        answers = _answers(reference(on_gpu)(workload, on_gpu), operands)
-    except Exception as error:
-        unchecked = Outcome("failed", detail=f"the float64 reference could not be computed: {_summary(error)}")
-        return [Row(workload, lineup.interface, floor_us, unchecked, {}) for lineup in lineups]
+    checker, answers = _answers(references(on_gpu), workload, operands, on_gpu)
 
     def enter(entrant: Entrant, is_peer: bool) -> Outcome:
         contestant = None
@@ -128,20 +129,27 @@ def race(workload: Workload, lineups: Sequence[Lineup], floor_us: float, on_gpu:
             floor_us,
             enter(lineup.ours, is_peer=False),
             {peer.name: enter(peer, is_peer=True) for peer in lineup.peers},
+            checker,
         )
         for lineup in lineups
     ]
 
 
 def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return textwrap.shorten(f"{type(error).__name__}: {error}", SUMMARY_LETTERS)
 
 
-def _answers(contestant: Contestant, operands: Arrays) -> Arrays:
+def _answers(entrants: Sequence[Entrant], workload: Workload, operands: Arrays, on_gpu: bool) -> tuple[str, Arrays]:
+    """The first reference that can run the workload, and its results. Float64 may not fit the GPU, for one."""
+    contestant = entrants[0](workload, on_gpu)
     try:
-        return [contestant.download(result) for result in contestant.run(*map(contestant.upload, operands))]
-    finally:
-        contestant.release()
+        results = [contestant.download(result) for result in contestant.run(*map(contestant.upload, operands))]
+    except RuntimeError:
+        if len(entrants) == 1:
+            raise
+        results = []
+    contestant.release()
+    return (contestant.name, results) if results else _answers(entrants[1:], workload, operands, on_gpu)
 
 
 def _check(contestant: Contestant, operands: Arrays, answers: Arrays, is_peer: bool) -> str | None:

@@ -40,7 +40,8 @@ SHORTEST_RANKED_US = 50
 
 def table(title: str, labels: Sequence[str], numbers: Sequence[str], caption: str | None = None) -> Table:
     """An empty table with columns of text, then columns of numbers."""
-    result = Table(title=title, caption=caption, box=box.SIMPLE_HEAD, title_justify="left", caption_justify="left")
+    result = Table(title=title, caption=caption, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    result.title_justify = result.caption_justify = "left"
     for label in labels:
         result.add_column(label, overflow="fold")
     for number in numbers:
@@ -182,11 +183,11 @@ def write_chart(path: Path, rows: Sequence[Row]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 1.6 + 0.19 * len(rows)), layout="constrained")
-    axes: Any = figure.add_subplot(xscale="log", xlabel="speed-up over the fastest peer")
+    axes: Any = figure.add_subplot(xlabel="speed-up over the fastest peer")
     for family in dict.fromkeys(row.workload.family for row in rows):
         bars = {place: row.speedup for place, row in enumerate(rows) if row.speedup and row.workload.family == family}
         drawn = axes.barh(list(bars), [speedup - 1 for speedup in bars.values()], left=1, label=family)
-        axes.bar_label(drawn, [f"{speedup:.2g}x" for speedup in bars.values()], padding=2, fontsize=7)
+        axes.bar_label(drawn, [f"{speedup:.2f}x" for speedup in bars.values()], padding=2, fontsize=7)
     limits = {place: row.best_peer_us / row.floor_us for place, row in enumerate(rows) if row.best_peer_us}
     axes.plot(list(limits.values()), list(limits), "|", color="grey", label="the floor")
     axes.axvline(1, color="black", linewidth=0.8)
@@ -195,6 +196,6 @@ def write_chart(path: Path, rows: Sequence[Row]) -> None:
     axes.use_sticky_edges = False
     axes.margins(x=0.1)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:.3g}x")
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}x" if x >= 1 else f"1/{1 / x:g}")
     figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
     figure.savefig(path, dpi=110)

@@ -148,7 +148,8 @@ class Workload:
         if self.dtype == "bf16":
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype(DTYPE_NAMES[self.dtype])
 
     @property
@@ -181,7 +182,7 @@ class Workload:
         """The shape of the forward result."""
         sizes = self.unpooled_sizes
         if (pool := self.pool) is not None:
-            sizes = tuple(gp.output_size(size, pool.kernel_size, pool.stride, pool.padding) for size in sizes)
+            sizes = gp.output_size(sizes, pool.kernel_size, pool.stride or pool.kernel_size, pool.padding)
         return (self.shape[0], self.filters if self.is_conv else self.shape[1], *sizes)
 
     @property
@@ -283,7 +284,7 @@ def _parsed(line: str) -> Workload:
 
 
 def load(names: Sequence[str] = (), families: Sequence[str] = ()) -> list[Workload]:
-    """The listed workloads. A name selects those that contain it, and may hold `*`; a family must match whole.
+    """The listed workloads. A name matches from the start of any word and may hold `*`; a family must match whole.
 
     >>> [workload.name for workload in load(["psf9"])]
     ['psf9-f32-first', 'psf9-f64-first']
@@ -292,6 +293,6 @@ def load(names: Sequence[str] = (), families: Sequence[str] = ()) -> list[Worklo
     return [
         workload
         for workload in map(_parsed, lines)
-        if (not names or any(fnmatch(workload.name, f"*{name}*") for name in names))
+        if (not names or any(fnmatch(f"-{workload.name}", f"*-{name}*") for name in names))
         and (not families or workload.family in families)
     ]

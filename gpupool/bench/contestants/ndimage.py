@@ -44,8 +44,8 @@ class Scipy(Contestant):
     def _pool(self, x: Any) -> Any:
         window = (1, 1, *self.workload.window)
         if self.workload.op == "max":
-            return self.ndimage.maximum_filter(x, window, mode="nearest")[self.kept].copy()
-        return self.ndimage.uniform_filter(x, window, mode="constant")[self.kept].copy()
+            return self.ndimage.maximum_filter(x, window, mode="nearest")[self.kept]
+        return self.ndimage.uniform_filter(x, window, mode="constant")[self.kept]
 
     def _conv(self, x: Any, weight: Any) -> Any:
         filters, group_channels = weight.shape[:2]

@@ -19,9 +19,10 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax.config.update("jax_enable_x64", True)
 
 
-def has_gpu() -> bool:
-    """Whether this JAX was built for the GPU."""
-    return bool(jax.default_backend() == "gpu")
+def require_gpu() -> None:
+    """Raises unless JAX computes on the GPU."""
+    if (backend := jax.default_backend()) != "gpu":
+        raise RuntimeError(f"its backend is {backend}")
 
 
 class Jax(Contestant):

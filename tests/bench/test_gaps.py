@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import pytest
+
+from gpupool.bench import gaps
+from gpupool.bench.workloads import load
+from gpupool.cuda.plan import kernels
+from gpupool.explanation import plans
+
+(WORKLOAD,) = load(["vgg-max2-f32-first"])
+
+
+def kinds(found):
+    return [gap.kind for gap in found]
+
+
+def test_a_tuned_kernel_that_fills_the_gpu_is_no_gap():
+    assert gaps.matters(WORKLOAD)
+    assert not gaps.matters(WORKLOAD.reduced())
+    assert gaps.find(WORKLOAD) == []
+
+
+def test_a_general_kernel_is_a_gap(monkeypatch):
+    monkeypatch.setattr(kernels, "POOLING", kernels.POOLING[-1:])
+    assert [(gap.kind, gap.kernel) for gap in gaps.find(WORKLOAD)] == [("general kernel", "pool_general")]
+
+
+@pytest.fixture
+def change_launch(monkeypatch):
+    def change(**fields):
+        (plan,) = plans(WORKLOAD.function, *WORKLOAD.placeholders(), **WORKLOAD.keywords)
+        changed = replace(plan, launches=(replace(plan.launches[0], **fields),))
+        monkeypatch.setattr(gaps, "plans", lambda *arguments, **keywords: [changed])
+
+    return change
+
+
+def test_too_few_blocks_are_a_gap(change_launch):
+    change_launch(grid=(8, 8))
+    assert kinds(gaps.find(WORKLOAD)) == ["cannot fill the GPU"]
+
+
+@pytest.mark.parametrize(("index", "expected"), [("words[0]", ["spills"]), ("5", [])])
+def test_an_array_on_the_stack_is_a_gap(index, expected, change_launch, tmp_path):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    (tmp_path / "lookup.cu").write_text(f"""
+        extern "C" __global__ void lookup(int* words) {{
+            int table[64];
+            for (int i = 0; i < 64; ++i) table[i] = words[i] * i;
+            table[{index}] += 1;
+            words[1] = table[{index} + 1] + table[7];
+        }}""")
+    change_launch(source=str(tmp_path / "lookup.cu"), entry="lookup", constants=())
+    assert kinds(gaps.find(WORKLOAD, spills=True)) == expected
