@@ -6,7 +6,8 @@ from typing import Any
 from gpupool import arrays, dtypes, host
 from gpupool.backend import get_backend
 from gpupool.backward import Backward, Blueprint, Forward
-from gpupool.cuda import device
+from gpupool.chunks import Job
+from gpupool.cuda import device, streaming
 from gpupool.cuda.device import Signature
 from gpupool.cuda.plan.gpu import H100, Gpu
 from gpupool.cuda.plan.planner import Plan, plan_task
@@ -43,6 +44,9 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         lines.append(f"the CUDA backend cannot run: {reason}")
     else:
         gpu = device.describe(x.data.device_id if arrays.on_device(x) else device.current())
+    if not arrays.on_device(x):
+        call, slabs = _first_slab(call)
+        lines.append(f"{'streamed' if verdict.on_gpu else 'it would stream'} through the GPU in {slabs}")
     lines.append(f"kernels {'on' if verdict.on_gpu and not reason else 'if it were on'} {gpu.name} ({gpu.target}):")
     return "\n".join([*lines, *_plan_lines(_plan(call, gpu))])
 
@@ -61,6 +65,20 @@ def plans(op: Callable[..., Any], /, *args: Any, gpu: Gpu = H100, gradients: boo
     result, _, *saved = map(_signature, forward.results)
     backward = Backward(operation, *(None if a is None else Blueprint.of(a, operation.dtype) for a in given))
     return [forward, plan_task(backward, [result, *signatures[:2], *saved], gpu)]
+
+
+def _first_slab(call: Call) -> tuple[Call, str]:
+    """The call that a host array's first slab makes, on stand-ins for its arrays, and how many slabs there are."""
+    job = Job.of(call.operation, call.input, call.weight)
+    tiling = streaming.tiling(job, call.input)
+    if not tiling:
+        return call._replace(out=None), "1 slab"
+    piece = next(iter(tiling))
+    order = job.operation.order(job.operation.layout.source.logical(call.input))
+    cells = View.dense(0, call.input.dtype, tuple(map(len, piece.source)), order)
+    parameters = piece.parameters(*job.parameters(arrays.to_host(call.weight), arrays.to_host(call.bias)))
+    slabs = f"{len(tiling):,} slabs of up to {tiling.slab_bytes / 2**20:,.1f} MiB; the kernels are the first slab's"
+    return Call(piece.operation, cells, *parameters, None), slabs
 
 
 def _plan(call: Call, gpu: Gpu) -> Plan:

@@ -17,7 +17,12 @@ Run: TypeAlias = Callable[..., tuple[Array, Any]]
 
 
 def run(
-    run_plain: Run, operation: Operation, x: Array, weight: Array | None, bias: Array | None, out: Array | None
+    run_plain: Run,
+    operation: Operation,
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    out: Array | None = None,
 ) -> tuple[Array, Array | None]:
     layout = operation.layout
     data, mask = layout.source.logical(np.asarray(x.data)), layout.source.logical(np.ma.getmaskarray(x))
@@ -32,11 +37,15 @@ def run(
         return np.ma.MaskedArray(layout.target.restore(array), layout.target.restore(hidden).copy("K"))
 
     result = restored(values)
-    if values.dtype == dtypes.native(x.dtype) and not dtypes.is_bfloat16(x.dtype):
-        result.fill_value = x[...].fill_value
+    keep_fill_value(result, x)
     if out is not None:
         out[...] = result
     return result if out is None else out, None if indices is None else restored(indices)
+
+
+def keep_fill_value(result: Array, x: Array) -> None:
+    if result.dtype == dtypes.native(x.dtype) and not dtypes.is_bfloat16(x.dtype):
+        result.fill_value = x[...].fill_value
 
 
 def _filled(data: Array, mask: Array, value: Any, dtype: dtypes.DType | None = None) -> Array:

@@ -2,8 +2,10 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import math
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from gpupool import dtypes
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.errors import BackendError
-from gpupool.views import WIDEST_ACCESS, inverse, memory_order
+from gpupool.views import WIDEST_ACCESS, Order, Shape, inverse, memory_order
 
 DeviceArray: TypeAlias = Any
 Kernel: TypeAlias = Callable[..., None]
@@ -22,6 +24,7 @@ Kernel: TypeAlias = Callable[..., None]
 Signature: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], dtypes.DType, int, int] | None
 
 INSTALL = 'install gpupool with the extra that matches your driver: pip install ".[cuda13]" or ".[cuda12]"'
+LANES = 8  # the streams of a device that carry slabs of host arrays, for all threads together
 _OLDEST_CAPABILITY = 75
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _DLPACK_CUDA = (2, 13)  # device and managed memory
@@ -85,7 +88,7 @@ def describe(device_id: int) -> Gpu:
 def forget() -> None:
     global array_type
     array_type = None
-    for cached in (cupy, unusable_reason, describe, foreign_stream):
+    for cached in (cupy, unusable_reason, describe, _idle_streams, foreign_stream):
         cached.cache_clear()
 
 
@@ -104,6 +107,39 @@ def foreign_stream(handle: int) -> AbstractContextManager[Any]:
     streams = cupy().cuda.Stream
     stream = streams.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))) if handle else streams.null
     return stream  # type: ignore[no-any-return]
+
+
+def current_stream() -> Any:
+    return cupy().cuda.get_current_stream()
+
+
+@functools.cache
+def _idle_streams(device_id: int) -> queue.LifoQueue[Any]:
+    """They are kept, since CuPy's pool hands freed memory on only within a stream."""
+    idle: queue.LifoQueue[Any] = queue.LifoQueue()
+    for _ in range(LANES):
+        idle.put(cupy().cuda.Stream(non_blocking=True))
+    return idle
+
+
+@contextmanager
+def lane(device_id: int) -> Iterator[Any]:
+    """Waits for one of a device's LANES streams, and makes it current for a while.
+
+    The device stays current: to go back to device 0, as a new thread would, starts a context there.
+    """
+    cupy().cuda.Device(device_id).use()
+    idle = _idle_streams(device_id)
+    stream = idle.get()
+    try:
+        with stream:
+            yield stream
+    finally:
+        idle.put(stream)
+
+
+def out_of_memory_error() -> type[MemoryError]:
+    return cupy().cuda.memory.OutOfMemoryError  # type: ignore[no-any-return]
 
 
 def is_array(value: object) -> bool:
@@ -149,6 +185,29 @@ def download(array: DeviceArray) -> NDArray[Any]:
     order = memory_order(array)
     with selected(array.data.device_id):
         return array.transpose(order).get().transpose(inverse(order))  # type: ignore[no-any-return]
+
+
+def empty_pinned(shape: Shape, dtype: dtypes.DType, order: Order) -> NDArray[Any]:
+    """A dense host array in page-locked memory, which goes back to CuPy's pool when the array is dropped."""
+    memory = cupy().cuda.alloc_pinned_memory(math.prod(shape) * dtype.itemsize)
+    return np.ndarray([shape[axis] for axis in order], dtype, memory).transpose(inverse(order))
+
+
+def upload_pinned(array: NDArray[Any]) -> DeviceArray:
+    """As `upload`, for a dense pinned array, which must be kept until the current stream has copied it."""
+    order = memory_order(array)
+    dense = array.transpose(order)
+    copy = cupy().empty(dense.shape, dense.dtype)
+    copy.set(dense, current_stream())
+    return copy.transpose(inverse(order))
+
+
+def download_pinned(array: DeviceArray) -> NDArray[Any]:
+    """As `download`, from the current device into pinned memory."""
+    order = memory_order(array)
+    copy = empty_pinned(array.shape, array.dtype, order)
+    array.transpose(order).get(current_stream(), out=copy.transpose(order))
+    return copy
 
 
 def overwrite(target: DeviceArray, source: NDArray[Any]) -> None:

@@ -1,0 +1,48 @@
+"""Rough times of a job on a host array, in NumPy and through the GPU.
+
+They come from shapes and dtypes alone, never from a clock or from what is loaded, so a call always goes the same way.
+"""
+
+import math
+
+from gpupool import dtypes, slabs
+from gpupool.chunks import Job, pooling_of
+from gpupool.problem import Convolution
+
+# Importing CuPy, starting a context and compiling take about 1.5 s, once. Each call bears a hundredth of that.
+START_SECONDS = 0.015
+
+_COPIED_BYTES_A_SECOND = 8e9
+_GPU_TERMS_A_SECOND = 2e12
+_NUMPY_MOVED_BYTES_A_SECOND = 5e9
+_NUMPY_PRODUCT_BYTES_A_SECOND = 1.2e11  # 30 G products a second in float32
+
+
+def numpy_seconds(job: Job, source: dtypes.DType) -> float:
+    problem, result = job.operation.problem, job.operation.dtype
+    cells, moved, products = math.prod(job.input_shape), 0.0, 0
+    if isinstance(problem, Convolution):
+        width = dtypes.accumulator(source, result).itemsize
+        products = _products(job, problem) * width * (3 if problem.interpolate else 1)
+        cells = math.prod((*job.result_shape[:2], *problem.unpooled_sizes))
+        moved = products / job.group_results + (2 if problem.activation else 1) * cells * width
+    if pooling := pooling_of(problem):
+        width = result.itemsize if pooling.selects else dtypes.accumulator(source, result).itemsize
+        passes = 1 + sum(math.log2(max(axis.span / axis.stride, 1)) for axis in pooling.axes)
+        if job.operation.return_indices or pooling.omit or 2 in (source.itemsize, result.itemsize):
+            passes *= 4
+        moved += passes * cells * width
+    return moved / _NUMPY_MOVED_BYTES_A_SECOND + products / _NUMPY_PRODUCT_BYTES_A_SECOND
+
+
+def gpu_seconds(job: Job, source: dtypes.DType) -> float:
+    """Copies and kernels, without the start."""
+    problem = job.operation.problem
+    terms = _products(job, problem) if isinstance(problem, Convolution) else 0
+    if pooling := pooling_of(problem):
+        terms += math.prod(job.result_shape) * pooling.taps
+    return slabs.total_bytes(job, source.itemsize) / _COPIED_BYTES_A_SECOND + terms / _GPU_TERMS_A_SECOND
+
+
+def _products(job: Job, problem: Convolution) -> int:
+    return math.prod((*job.input_shape[:2], job.group_results, *problem.outs, problem.taps))

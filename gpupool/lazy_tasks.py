@@ -1,0 +1,94 @@
+"""What the tasks of a Dask graph do, on NumPy, masked or CuPy chunks."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpupool import arrays, dtypes, masked, partials
+from gpupool.backend import use_backend
+from gpupool.chunks import Box, Job, Piece
+from gpupool.cuda import device
+from gpupool.dispatch import run_in_memory
+from gpupool.partials import Outcome
+from gpupool.views import Array, Shape, window
+
+
+class Partial(NamedTuple):
+    """A partial result, which is small and so lives on the host, and whether its chunks were on a GPU."""
+
+    outcome: Outcome
+    on_device: bool
+
+
+@dataclass(frozen=True)
+class Worker:
+    """`backend` is the caller's, which another thread or machine would not know."""
+
+    job: Job
+    backend: str
+    masked: bool
+
+    def view(self, cells: Box, chunk: Array) -> Array:
+        return window(self.job.operation.layout.source.logical(arrays.accept(chunk, "input")), cells)
+
+    def copy(self, cells: Box, chunk: Array) -> Array:
+        part = self.view(cells, chunk)
+        with _beside(part):
+            return part.copy()
+
+    def compute(self, piece: Piece, places: list[Box], parts: list[Array], weight: Any, bias: Any) -> Array:
+        with use_backend(self.backend):
+            values, _ = run_in_memory(
+                piece.operation, self._gather(piece, places, parts), *piece.parameters(weight, bias)
+            )
+        return self.job.operation.layout.target.restore(values)
+
+    def reduce(self, piece: Piece, places: list[Box], parts: list[Array], weight: Any, bias: Any) -> Partial:
+        cells = self._gather(piece, places, parts)
+        with use_backend(self.backend), _beside(cells):
+            outcome = partials.evaluate(self.job, piece, run_in_memory, arrays.to_host, cells, weight, bias)
+        return Partial(outcome, arrays.on_device(cells))
+
+    def join(self, parts: list[Partial]) -> Partial:
+        return Partial(partials.join(self.job, [part.outcome for part in parts]), parts[0].on_device)
+
+    def finish(self, target: Box, joined: Partial) -> Array:
+        values = self.job.operation.layout.target.restore(partials.finish(self.job, target, joined.outcome).values)
+        return device.upload(values) if joined.on_device else values
+
+    def _gather(self, piece: Piece, places: list[Box], parts: list[Array]) -> Array:
+        """A piece's cells. One chunk of a masked array may well be plain, and is then masked nowhere."""
+        parts = [np.ma.asarray(part) if self.masked else arrays.accept(part, "input") for part in parts]
+        shape, order = tuple(map(len, piece.source)), self.job.operation.layout.default_order
+        if len(parts) == 1 and parts[0].shape == shape and all(run.step > 0 for run in places[0]):
+            return parts[0]
+        with _beside(parts[0]):
+            dense = zeros_as(parts, tuple(shape[axis] for axis in order), dtypes.native(parts[0].dtype))
+            cells = dense.transpose(np.argsort(order).tolist())
+            for box, part in zip(places, parts, strict=True):
+                window(cells, box)[...] = part
+        if arrays.is_masked(parts[0]):
+            masked.keep_fill_value(cells, parts[0])
+        return cells
+
+
+def add(terms: list[Array]) -> Array:
+    with np.errstate(all="ignore"), _beside(terms[0]):
+        return functools.reduce(operator.add, terms)
+
+
+def zeros_as(models: Sequence[Array], shape: Shape, dtype: dtypes.DType) -> Array:
+    """On the current GPU if the models are on one, and masked if any of them is."""
+    if arrays.on_device(models[0]):
+        return device.cupy().zeros(shape, dtype)
+    zeros = np.zeros(shape, dtype)
+    return np.ma.MaskedArray(zeros, np.zeros(shape, bool)) if any(map(arrays.is_masked, models)) else zeros
+
+
+def _beside(array: Array) -> AbstractContextManager[Any]:
+    return device.selected(array.data.device_id) if arrays.on_device(array) else nullcontext()
