@@ -109,7 +109,7 @@ def _race_all(
 
 def _conclude(console: Console, rows: Sequence[Row]) -> None:
     for trouble in report.peer_troubles(rows):
-        console.print(trouble, style="dim", no_wrap=True, overflow="ellipsis")
+        console.print(trouble, style="dim")
     if faults := [report.fault(row) for row in rows if row.is_fault]:
         _stop("\n".join([*faults, f"gpupool was wrong or failed on {len(faults)} of {len(rows)} rows."]))
 

@@ -152,13 +152,13 @@ def gap_tables(gaps: Sequence[Gap], count: int) -> list[Table]:
 
 
 def peer_troubles(rows: Sequence[Row]) -> list[str]:
-    """Why each peer that raised, or was wrong, has no time."""
-    return [
-        f"{name} on {row.workload.name}: {outcome.detail}"
-        for row in rows
-        for name, outcome in row.peers.items()
-        if outcome.status in ("wrong", "failed")
-    ]
+    """Why each peer that raised, or was wrong, has no time: one line for each cause."""
+    causes: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        for peer, outcome in row.peers.items():
+            if outcome.status in ("wrong", "failed"):
+                causes.setdefault((peer, outcome.detail), []).append(row.workload.name)
+    return [f"{peer} on {', '.join(dict.fromkeys(names))}: {detail}" for (peer, detail), names in causes.items()]
 
 
 def fault(row: Row) -> str:

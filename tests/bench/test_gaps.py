@@ -40,15 +40,15 @@ def test_too_few_blocks_are_a_gap(change_launch):
     assert kinds(gaps.find(WORKLOAD)) == ["cannot fill the GPU"]
 
 
-@pytest.mark.parametrize(("index", "expected"), [("words[0]", ["spills"]), ("5", [])])
-def test_an_array_on_the_stack_is_a_gap(index, expected, change_launch, tmp_path):
+@pytest.mark.parametrize(("count", "expected"), [("words[1]", ["spills"]), ("4", [])])
+def test_an_array_on_the_stack_is_a_gap(count, expected, change_launch, tmp_path):
     pytest.importorskip("cuda.bindings.nvrtc")
-    (tmp_path / "lookup.cu").write_text(f"""
-        extern "C" __global__ void lookup(int* words) {{
-            int table[64];
-            for (int i = 0; i < 64; ++i) table[i] = words[i] * i;
-            table[{index}] += 1;
-            words[1] = table[{index} + 1] + table[7];
+    (tmp_path / "reverse.cu").write_text(f"""
+        extern "C" __global__ void reverse(int* words) {{
+            int table[512];
+            const int count = {count};
+            for (int i = 0; i < count; ++i) table[i] = words[i];
+            for (int i = 0; i < count; ++i) words[i] = table[count - 1 - i];
         }}""")
-    change_launch(source=str(tmp_path / "lookup.cu"), entry="lookup", constants=())
+    change_launch(source=str(tmp_path / "reverse.cu"), entry="reverse", constants=())
     assert kinds(gaps.find(WORKLOAD, spills=True)) == expected

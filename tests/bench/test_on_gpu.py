@@ -1,4 +1,4 @@
-"""The benchmarks' GPU path, on the emulator, with CuPy's graphs and memory pools added to its stand-in."""
+"""The benchmarks' GPU path. The emulator's stand-in for CuPy is given graphs and memory pools for it."""
 
 import contextlib
 import json
@@ -103,3 +103,13 @@ def test_info_describes_the_gpu(graphs):
     output = CliRunner().invoke(app, ["info"]).output
     assert "usable, with a driver for CUDA" in output
     assert "NVIDIA H100, sm_90a" in output
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--name", "lenet", "--name", "vgg-max2-train"], ["random", "--seed", "0", "--count", "5", "--largest", "8"]],
+)
+def test_on_a_real_gpu(arguments, real_gpu):
+    result = CliRunner().invoke(app, ["bench", *arguments], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert "Backend: CUDA" in result.output
