@@ -165,7 +165,7 @@ Problem: TypeAlias = Convolution | Pooling
 
 
 def ceil_div(a: Any, b: Any) -> Any:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def border_cells(positions: NDArray[np.int64], size: int, border: str) -> NDArray[np.int64]:
@@ -190,7 +190,9 @@ def _sliding_axis(axis: Axis, ends: tuple[int, int] | None, ceil_mode: bool) -> 
     """`axis` with its padding and number of windows. No `ends` means "same"."""
     if ends is None:
         total = max((ceil_div(axis.size, axis.stride) - 1) * axis.stride + axis.span - axis.size, 0)
-        ends = total // 2, arguments.whole(total - total // 2, 'padding="same"', 0, arguments.LARGEST_PADDING)
+        ends = total // 2, total - total // 2
+        if ends[1] > arguments.LARGEST_PADDING:
+            raise ValueError(f'padding must be at most {arguments.LARGEST_PADDING:,}, but "same" needs {ends[1]:,}')
     before, after = ends
     slack = axis.size + before + after - axis.span
     out = (ceil_div(slack, axis.stride) if ceil_mode else slack // axis.stride) + 1

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from gpupool import dtypes
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.dtypes import DType
-from gpupool.problem import Axis, Bins
+from gpupool.problem import Axis, Bins, ceil_div
 from gpupool.views import View
 
 Constants: TypeAlias = tuple[tuple[str, int | str], ...]
@@ -98,7 +98,7 @@ def enumerator(name: str | None) -> str:
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return int(ceil_div(value, multiple) * multiple)
 
 
 def power_of_two_below(value: int) -> int:

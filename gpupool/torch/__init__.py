@@ -1,0 +1,60 @@
+"""gpupool's functions on PyTorch tensors, and `accelerate`, which swaps them into a model."""
+
+import gpupool as _gp
+from gpupool.pool_rules import Pool
+from gpupool.torch.functional import on_tensors
+from gpupool.torch.layers import accelerate
+
+conv1d = on_tensors(_gp.conv1d)
+conv2d = on_tensors(_gp.conv2d)
+conv3d = on_tensors(_gp.conv3d)
+conv_transpose1d = on_tensors(_gp.conv_transpose1d)
+conv_transpose2d = on_tensors(_gp.conv_transpose2d)
+conv_transpose3d = on_tensors(_gp.conv_transpose3d)
+max_pool1d = on_tensors(_gp.max_pool1d)
+max_pool2d = on_tensors(_gp.max_pool2d)
+max_pool3d = on_tensors(_gp.max_pool3d)
+min_pool1d = on_tensors(_gp.min_pool1d)
+min_pool2d = on_tensors(_gp.min_pool2d)
+min_pool3d = on_tensors(_gp.min_pool3d)
+avg_pool1d = on_tensors(_gp.avg_pool1d)
+avg_pool2d = on_tensors(_gp.avg_pool2d)
+avg_pool3d = on_tensors(_gp.avg_pool3d)
+sum_pool1d = on_tensors(_gp.sum_pool1d)
+sum_pool2d = on_tensors(_gp.sum_pool2d)
+sum_pool3d = on_tensors(_gp.sum_pool3d)
+adaptive_avg_pool1d = on_tensors(_gp.adaptive_avg_pool1d)
+adaptive_avg_pool2d = on_tensors(_gp.adaptive_avg_pool2d)
+adaptive_avg_pool3d = on_tensors(_gp.adaptive_avg_pool3d)
+adaptive_max_pool1d = on_tensors(_gp.adaptive_max_pool1d)
+adaptive_max_pool2d = on_tensors(_gp.adaptive_max_pool2d)
+adaptive_max_pool3d = on_tensors(_gp.adaptive_max_pool3d)
+
+__all__ = [
+    "Pool",
+    "accelerate",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
+    "sum_pool1d",
+    "sum_pool2d",
+    "sum_pool3d",
+]

@@ -1,0 +1,135 @@
+"""Runs tasks on tensors with no copy: CUDA ones on PyTorch's stream and allocator, CPU ones in the NumPy backend."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpupool import dtypes, reference
+from gpupool.backend import get_backend
+from gpupool.cuda import executable
+from gpupool.dispatch import refuse_negative
+from gpupool.dtypes import DType
+from gpupool.engine import Task
+from gpupool.views import WIDEST_ACCESS, View, memory_order
+
+# make_task(settings, *views) checks a call and gives its task.
+MakeTask: TypeAlias = Callable[..., Task]
+
+_BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+_NAMES = [
+    "bool",
+    "float16",
+    "float32",
+    "float64",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+]
+_NUMPY_DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+_NUMPY_DTYPES[torch.bfloat16] = _BFLOAT16
+TORCH_DTYPES = {numpy: own for own, numpy in _NUMPY_DTYPES.items()}
+
+
+class _Prepared(NamedTuple):
+    executable: executable.Executable
+    device: torch.device
+    results: list[tuple[int, Sequence[int], Sequence[int], torch.dtype]]  # position, shape, strides, dtype
+
+
+def numpy_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in _NUMPY_DTYPES:
+        raise TypeError(f"gpupool computes with bool, integers, float16, bfloat16, float32 and float64, not {dtype}")
+    return _NUMPY_DTYPES[dtype]
+
+
+def view_of(tensor: Tensor | None) -> View | None:
+    """A tensor's layout. Its sizes stay symbolic if they are."""
+    return None if tensor is None else View(0, numpy_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride())
+
+
+def empty_as(view: View, device: torch.device | str) -> Tensor:
+    return torch.empty_permuted(view.shape, memory_order(view), dtype=TORCH_DTYPES[view.dtype], device=device)
+
+
+def uses_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda and get_backend() != "numpy"
+
+
+def current_stream(device_id: int) -> int:
+    # The public way builds a Stream object, which takes longer than the launch. Triton asks this way too.
+    return int(torch._C._cuda_getCurrentRawStream(device_id))
+
+
+def run(make_task: MakeTask, settings: Hashable, tensors: Sequence[Tensor | None]) -> list[Any]:
+    """The task's results, on the device of the first tensor."""
+    first = tensors[0]
+    assert first is not None
+    if not uses_kernels(first):
+        arrays = reference.run(_checked_task(make_task, settings, tensors), *map(_to_numpy, tensors))
+        return [None if array is None else _from_numpy(array).to(first.device) for array in arrays]
+
+    addresses: list[int] = []
+    key: list[Any] = [make_task, settings]
+    for tensor in tensors:
+        addresses.append(address := 0 if tensor is None else tensor.data_ptr())
+        if tensor is None:
+            key.append(None)
+        else:
+            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % WIDEST_ACCESS
+    call = tuple(key)
+    program, device, planned = executable.shortcuts.get(call) or _prepare(call, make_task, settings, tensors)
+    results: list[Tensor | None] = [None] * len(program.plan.results)
+    for position, shape, strides, dtype in planned:
+        results[position] = result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        addresses.append(result.data_ptr())
+    if program.plan.scratch_bytes:
+        scratch = torch.empty(program.plan.scratch_bytes, dtype=torch.uint8, device=device)
+        addresses.append(scratch.data_ptr())
+    program.launch_on(current_stream(program.device_id), addresses)
+    return results
+
+
+def _prepare(call: Hashable, make_task: MakeTask, settings: Hashable, tensors: Sequence[Any]) -> _Prepared:
+    task, device = _checked_task(make_task, settings, tensors), tensors[0].device
+    signatures = tuple(
+        view and (view.shape, view.strides, view.dtype, tensor.data_ptr() % WIDEST_ACCESS, device.index or 0)
+        for tensor, view in zip(tensors, map(view_of, tensors), strict=True)
+    )
+    program = executable.executable_for(task, signatures)
+    results = [(position, empty_as(view, "meta")) for position, view in program.plan.new_results]
+    prepared = _Prepared(program, device, [(position, t.shape, t.stride(), t.dtype) for position, t in results])
+    if not _interpolates(task):  # which has to look at the weights every time
+        executable.remember(call, prepared)
+    return prepared
+
+
+def _checked_task(make_task: MakeTask, settings: Hashable, tensors: Sequence[Any]) -> Task:
+    devices = list(dict.fromkeys(str(tensor.device) for tensor in tensors if tensor is not None))
+    if len(devices) > 1:
+        raise ValueError(f"input, weight and bias must be on one device, but are on {' and '.join(devices)}")
+    task = make_task(settings, *map(view_of, tensors))
+    if _interpolates(task):
+        refuse_negative(tensors[1])
+    return task
+
+
+def _interpolates(task: Task) -> bool:
+    return bool(getattr(task, "interpolates", False))
+
+
+def _to_numpy(tensor: Tensor | None) -> NDArray[Any] | None:
+    if tensor is None:
+        return None
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(_BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def _from_numpy(array: NDArray[Any]) -> Tensor:
+    """A dense result as a tensor that is no view, with the strides that its fake twin has on unit axes."""
+    bits = torch.from_numpy(array.view(np.int16) if dtypes.is_bfloat16(array.dtype) else array)
+    twin = empty_as(View.dense(0, array.dtype, array.shape, memory_order(array)), "meta")
+    return torch.empty(0, dtype=twin.dtype, device="cpu").set_(bits.untyped_storage(), 0, twin.shape, twin.stride())

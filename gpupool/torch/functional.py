@@ -1,0 +1,94 @@
+"""gpupool's functions on tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from gpupool.torch import bridge, ops
+
+_DTYPE_NAMES = {own: numpy.name for numpy, own in bridge.TORCH_DTYPES.items()}
+
+
+def is_eager() -> bool:
+    """Whether nothing is recording, transforming or intercepting PyTorch's operators."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def on_tensors(op: Any) -> Callable[..., Any]:
+    """`op`, a function of gpupool, for tensors. Channels come first at every rank unless `layout` says otherwise."""
+    request, rank = op.request.func, op.request.args[0]
+
+    @functools.wraps(op, assigned=("__name__", "__qualname__"), updated=())
+    def function(*args: Any, layout: str | None = None, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("dtype"), torch.dtype):
+            kwargs["dtype"] = _DTYPE_NAMES.get(kwargs["dtype"], str(kwargs["dtype"]))
+        _, options, (input, weight, bias, out) = request(rank, *args, layout=layout or "channels_first", **kwargs)
+        if out is not None:
+            raise TypeError("gpupool.torch takes no out=, as torch.nn.functional takes none")
+        if not isinstance(input, Tensor) or (convolves and not isinstance(weight, Tensor)):
+            raise TypeError(f"gpupool.torch takes tensors; for other arrays call gpupool.{op.__name__}")
+        if convolves and torch._C._is_any_autocast_enabled() and kwargs.get("dtype") is None:
+            input = _autocast(input)
+        return _perform(options, input, weight, bias)
+
+    convolves = op.__name__.startswith("conv")
+    operands = "torch.ones(1, 1, {0}), torch.ones(1, 1, {0})" if convolves else "torch.ones(1, 1, {0}), 1"
+    function.__module__ = "gpupool.torch"
+    function.__doc__ = f"""`gpupool.{op.__name__}` on tensors, with autograd, autocast and `torch.compile`.
+
+    >>> import torch
+    >>> gp.torch.{op.__name__}({operands.format(", ".join("1" * rank))}).item()
+    1.0
+    """
+    return function
+
+
+def _autocast(input: Tensor) -> Tensor:
+    """The input alone sets the result's type. The weights are rounded on the way, and their gradient is not."""
+    kind = input.device.type
+    if (
+        input.is_floating_point()
+        and input.dtype != torch.float64
+        and kind != "meta"
+        and torch.is_autocast_enabled(kind)
+    ):
+        return input.to(torch.get_autocast_dtype(kind))
+    return input
+
+
+def _perform(options: tuple[Any, ...], input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
+    saves, ordinary = False, is_eager()
+    for tensor in (input, weight, bias):
+        if tensor is None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"bias must be a tensor or None, but got {type(tensor).__name__}")
+        saves = saves or (tensor.requires_grad and torch.is_grad_enabled())
+        ordinary = ordinary and type(tensor) in (Tensor, Parameter) and not tensor.is_neg()
+    if ordinary and not saves and bridge.uses_kernels(input):
+        # PyTorch's dispatcher has nothing to do here, and going through it would take longer than the launch.
+        result, indices = bridge.run(ops.operation_of, options, (input, weight, bias))
+    else:
+        _refuse_tangents(input, weight, bias)
+        result, indices = torch.ops.gpupool.forward(input, weight, bias, ops.spell(options), saves)[:2]
+        indices = indices if indices.dtype == torch.int64 else None
+    return result if indices is None else (result, indices)
+
+
+def _refuse_tangents(*tensors: Tensor | None) -> None:
+    """PyTorch would drop them silently, and give a derivative of zero."""
+    if forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise NotImplementedError("gpupool.torch has no forward-mode derivatives; use reverse mode")
