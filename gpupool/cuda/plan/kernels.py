@@ -2,9 +2,9 @@
 
 from types import ModuleType
 
-from gpupool.cuda.plan import conv_general, pool_general, unpool_general, weight_grad_general
+from gpupool.cuda.plan import conv_direct, conv_general, pool_general, unpool_general, weight_grad_general
 
-CONVOLUTION: tuple[ModuleType, ...] = (conv_general,)
+CONVOLUTION: tuple[ModuleType, ...] = (conv_direct, conv_general)
 POOLING: tuple[ModuleType, ...] = (pool_general,)
 UNPOOLING: tuple[ModuleType, ...] = (unpool_general,)
 WEIGHT_GRADIENT: tuple[ModuleType, ...] = (weight_grad_general,)

@@ -1,0 +1,37 @@
+// Shares a copy out among a block's threads, one axis at a time, so that no thread divides for each element.
+#pragma once
+#include "common/basics.cuh"
+
+DEVICE constexpr int least(int a, int b) { return a < b ? a : b; }
+
+// Deals COUNT indices to at most AVAILABLE hands, in rounds of which at most BATCH are unrolled together.
+template <int COUNT, int AVAILABLE, int BATCH>
+struct Deal {
+  static constexpr int HANDS = least(COUNT, AVAILABLE), ROUNDS = ceil_div(COUNT, HANDS);
+  static constexpr int BATCHES = ceil_div(ROUNDS, BATCH), BATCH_ROUNDS = ceil_div(ROUNDS, BATCHES);
+
+  template <class Body>
+  DEVICE static void each(u32 hand, Body body) {
+    ROLLED for (int batch = 0; batch < BATCHES; ++batch)
+        each_of_batch(hand, batch, [&](int, u32 index) { body(index); });
+  }
+
+  // put(index, fetch(index)), with a whole batch fetched first, so that the loads' latencies overlap.
+  template <class Fetch, class Put>
+  DEVICE static void move(u32 hand, Fetch fetch, Put put) {
+    ROLLED for (int batch = 0; batch < BATCHES; ++batch) {
+      decltype(fetch(0)) held[BATCH_ROUNDS] = {};
+      each_of_batch(hand, batch, [&](int round, u32 index) { held[round] = fetch(index); });
+      each_of_batch(hand, batch, [&](int round, u32 index) { put(index, held[round]); });
+    }
+  }
+
+  template <class Body>
+  DEVICE static void each_of_batch(u32 hand, int batch, Body body) {
+    UNROLLED_FOR(round, BATCH_ROUNDS) {
+      const bool always = ((BATCHES - 1) * BATCH_ROUNDS + round + 1) * HANDS <= COUNT;
+      const u32 index = hand + (batch * BATCH_ROUNDS + round) * HANDS;
+      if (always || index < COUNT) body(round, index);
+    }
+  }
+};

@@ -1,0 +1,105 @@
+// From a thread's sums to its results in global memory: bias, activation and pool.
+#pragma once
+#include "common/epilogue.cuh"
+#include "conv_direct/sums.cuh"
+
+// Starting from the bias saves an addition, which counts in a short sum. A long one would lose digits to a large bias.
+constexpr bool STARTS_FROM_BIAS =
+    HAS_BIAS && !INTERPOLATE && i64(GROUP_CHANNELS) * KERNEL_D * KERNEL_H * KERNEL_W <= 128;
+using Finish = Epilogue<Value, OUTPUT, HAS_BIAS && !STARTS_FROM_BIAS, ACTIVATION, POOL_KIND>;
+
+struct Results {
+  const Geometry& geometry;
+  Corner at;
+  Value bias[TILE_OUTPUTS];
+  Value pooled[TILE_H][TILE_W][TILE_OUTPUTS];
+
+  DEVICE Results(const Geometry& geometry, Corner at, const OUTPUT* biases, i64 bias_step)
+      : geometry(geometry), at(at) {
+    UNROLLED_FOR(output, TILE_OUTPUTS) {
+      const bool real = (GROUPS % BLOCK_GROUPS == 0 || at.group < GROUPS) &&
+                        (GROUP_FILTERS % BLOCK_FILTERS == 0 || at.filter + output < GROUP_FILTERS);
+      bias[output] = HAS_BIAS && real ? convert<Value>(biases[(first_channel() + output) * bias_step]) : 0;
+      UNROLLED_FOR(i, TILE_H * TILE_W) pooled[i / TILE_W][i % TILE_W][output] = Finish::Reduce::identity();
+    }
+  }
+
+  DEVICE int first_channel() const { return at.group * GROUP_FILTERS + at.filter; }
+
+  DEVICE Sums start() const {
+    return Sums([&](int output) { return STARTS_FROM_BIAS ? bias[output] : 0; });
+  }
+
+  // Joins in the sums of one plane of the pool's window.
+  DEVICE void add(const Sums& sums, int pool_tap) {
+    UNROLLED_FOR(i, TILE_H * TILE_W * TILE_OUTPUTS) {
+      const int output = i % TILE_OUTPUTS, x = i / TILE_OUTPUTS % TILE_W, y = i / TILE_OUTPUTS / TILE_W;
+      Value& state = pooled[y][x][output];
+      UNROLLED_FOR(tap, POOL_H * POOL_W) {
+        const Value cell =
+            entered(sums, pool_tap, y * POOL_STRIDE_H + tap / POOL_W, x * POOL_STRIDE_W + tap % POOL_W, output);
+        state = POOL_D == 1 && tap == 0 ? cell : Finish::Reduce::join(state, cell);
+      }
+    }
+  }
+
+  DEVICE Value entered(const Sums& sums, int d, int y, int x, int output) const {
+    Value sum = sums.sum[y][x][output];
+    if constexpr (INTERPOLATE) sum = interpolated(sum, sums.valid_weight[y][x][output], sums.total_weight[output]);
+    const Value cell = Finish::enter(sum, bias[output]);
+    const auto is_inside = [](const Extent<Index>& axis, Index position) {
+      return position >= 0 && position < axis.sums;
+    };
+    const bool real = !POOL_PADDED || (is_inside(geometry.d, at.d * POOL_STRIDE_D - POOL_BEFORE_D + d) &&
+                                       is_inside(geometry.h, at.h * POOL_STRIDE_H - POOL_BEFORE_H + y) &&
+                                       is_inside(geometry.w, at.w * POOL_STRIDE_W - POOL_BEFORE_W + x));
+    return real ? cell : Finish::Reduce::identity();
+  }
+
+  DEVICE Value result(int y, int x, int output) const {
+    if constexpr (POOL_PADDED && POOL_KIND == Reduction::Avg) {
+      const Axis d = {geometry.d.sums, 0, POOL_D, POOL_STRIDE_D, 1, POOL_BEFORE_D, POOL_AFTER_D};
+      const Axis h = {geometry.h.sums, 0, POOL_H, POOL_STRIDE_H, 1, POOL_BEFORE_H, POOL_AFTER_H};
+      const Axis w = {geometry.w.sums, 0, POOL_W, POOL_STRIDE_W, 1, POOL_BEFORE_W, POOL_AFTER_W};
+      const i64 divisor = divisor_of(d.window(at.d), h.window(at.h + y), w.window(at.w + x), COUNT_PADDING, DIVISOR);
+      return Finish::leave(pooled[y][x][output], bias[output], divisor);
+    } else {
+      return Finish::leave(pooled[y][x][output], bias[output], DIVISOR ? DIVISOR : POOL_D * POOL_H * POOL_W);
+    }
+  }
+
+  // Stores line by line. A channels-last line has the thread's outputs interleaved.
+  DEVICE void store(OUTPUT* sample) const {
+    constexpr int INTERLEAVED = CHANNELS_LAST ? TILE_OUTPUTS : 1;
+    static_assert(TILE_W * INTERLEAVED % STORE == 0);
+    OUTPUT* corner = sample + (first_channel() * geometry.y_channel + at.d * geometry.d.y_step +
+                               at.h * geometry.h.y_step + at.w * geometry.w.y_step);
+    UNROLLED_FOR(plane, TILE_OUTPUTS / INTERLEAVED) {
+      UNROLLED_FOR(y, TILE_H) {
+        OUTPUT* line = corner + (plane * geometry.y_channel + y * geometry.h.y_step);
+        UNROLLED_FOR(vector, TILE_W * INTERLEAVED / STORE) {
+          const auto column = [&](int i) { return (vector * STORE + i) / INTERLEAVED; };
+          const auto output = [&](int i) { return plane + (vector * STORE + i) % INTERLEAVED; };
+          const auto values = Vector<OUTPUT, STORE>::of([&](int i) { return result(y, column(i), output(i)); });
+          OUTPUT* to = line + (column(0) * geometry.w.y_step + (output(0) - plane) * geometry.y_channel);
+          if (exists(y, column(RAGGED_STORES ? STORE - 1 : 0), output(0))) {
+            values.store_global(to);
+          } else if (RAGGED_STORES) {
+            UNROLLED_FOR(i, STORE - 1) {
+              if (exists(y, column(i), output(i))) to[i] = values.elements[i];
+            }
+          }
+        }
+      }
+    }
+  }
+
+  DEVICE bool exists(int y, int x, int output) const {
+    constexpr i64 ROWS = FIXED.axes[1].results, COLUMNS = FIXED.axes[2].results;
+    constexpr bool ALL_ROWS = ROWS != RUN_TIME && ROWS % TILE_H == 0;
+    constexpr bool ALL_COLUMNS = COLUMNS != RUN_TIME && COLUMNS % TILE_W == 0;
+    return (ALL_ROWS || y == 0 || at.h + y < geometry.h.results) &&
+           (ALL_COLUMNS || x == 0 || at.w + x < geometry.w.results) &&
+           (GROUP_FILTERS % TILE_FILTERS == 0 || at.filter + output < GROUP_FILTERS);
+  }
+};

@@ -1,0 +1,96 @@
+// A thread's sums, and the unrolled step that adds to them.
+#pragma once
+#include "conv_direct/input.cuh"
+#include "conv_direct/weights.cuh"
+
+constexpr int PATCH_ROWS = (SUMS_H - 1) * STRIDE_H + (STEP_H - 1) * DILATION_H + 1;
+
+// The cells under a step of COLUMN_TAPS x STEP_H taps, each read and converted once.
+template <int COLUMN_TAPS, class Source>
+struct Patch {
+  static constexpr int COLUMNS = (SUMS_W - 1) * STRIDE_W + (COLUMN_TAPS - 1) * DILATION_W + 1;
+  static constexpr int VECTORS = ceil_div(Source::SKIP + COLUMNS * PATCH_CHANNELS, LOAD);
+
+  Value cells[PATCH_ROWS][VECTORS * LOAD];
+
+  DEVICE explicit Patch(const Source& source) {
+    const auto place = [](int vector) { return line_place<PATCH_CHANNELS, Source::SKIP>(vector * LOAD); };
+    // Borders branch, so they are all worked out before the first load.
+    decltype(source.row(0)) rows[PATCH_ROWS], columns[VECTORS];
+    UNROLLED_FOR(row, PATCH_ROWS) rows[row] = source.row(row);
+    UNROLLED_FOR(vector, VECTORS) columns[vector] = source.column(place(vector));
+    UNROLLED_FOR(row, PATCH_ROWS) {
+      UNROLLED_FOR(vector, VECTORS) {
+        if (is_padding_row(row) || is_padding_column(place(vector).pixel)) continue;
+        const auto loaded = source.load(rows[row], columns[vector]);
+        UNROLLED_FOR(i, LOAD) cells[row][vector * LOAD + i] = loaded.template get<Value>(i);
+      }
+    }
+  }
+
+  DEVICE Value at(int row, int column, int channel) const {
+    return cells[row][Source::SKIP + column * PATCH_CHANNELS + channel];
+  }
+};
+
+// The two weights are dead code unless the problem interpolates.
+struct Sums {
+  Value sum[SUMS_H][SUMS_W][TILE_OUTPUTS];
+  Value valid_weight[SUMS_H][SUMS_W][TILE_OUTPUTS];
+  Value total_weight[TILE_OUTPUTS];
+
+  template <class Start>
+  DEVICE explicit Sums(Start start) {
+    UNROLLED_FOR(output, TILE_OUTPUTS) {
+      total_weight[output] = 0;
+      UNROLLED_FOR(i, SUMS_H * SUMS_W) {
+        sum[i / SUMS_W][i % SUMS_W][output] = start(output);
+        if (INTERPOLATE) valid_weight[i / SUMS_W][i % SUMS_W][output] = 0;
+      }
+    }
+  }
+
+  // Either order adds each sum's terms row by row. They differ in what stays in registers: by tap the whole patch, and
+  // by input row the weights of every window row.
+  template <int COLUMN_TAPS, class Source>
+  DEVICE void add_step(const Source& source, StepWeights weights) {
+    const Patch<COLUMN_TAPS, Source> patch(source);
+    if constexpr (BY_TAP) {
+      UNROLLED_FOR(tap, STEP_H * COLUMN_TAPS) {
+        UNROLLED_FOR(y, SUMS_H) add_tap(patch, weights, y, tap / COLUMN_TAPS, tap % COLUMN_TAPS);
+      }
+    } else {
+      UNROLLED_FOR(row, PATCH_ROWS) {
+        UNROLLED_FOR(tap_row, STEP_H) {
+          const int top = row - tap_row * DILATION_H;
+          if (top < 0 || top % STRIDE_H || top / STRIDE_H >= SUMS_H) continue;
+          UNROLLED_FOR(tap_column, COLUMN_TAPS) add_tap(patch, weights, top / STRIDE_H, tap_row, tap_column);
+        }
+      }
+    }
+  }
+
+  // Adds one tap to row y of the sums.
+  template <class Cells>
+  DEVICE void add_tap(const Cells& patch, StepWeights weights, int y, int tap_row, int tap_column) {
+    const int row = y * STRIDE_H + tap_row * DILATION_H;
+    if (is_padding_row(row)) return;
+    UNROLLED_FOR(i, STEP_CHANNELS * TILE_OUTPUTS) {
+      const int channel = i / TILE_OUTPUTS, output = i % TILE_OUTPUTS;
+      const Value weight = weights.at(tap_row, tap_column, channel, output);
+      if (INTERPOLATE && y == 0) total_weight[output] += weight;
+      UNROLLED_FOR(x, SUMS_W) {
+        const int column = x * STRIDE_W + tap_column * DILATION_W;
+        if (is_padding_column(column)) continue;
+        const Value cell = patch.at(row, column, output / TILE_FILTERS * STEP_CHANNELS + channel);
+        if constexpr (INTERPOLATE) {
+          sum[y][x][output] += weight * (cell == cell ? cell : 0);
+          valid_weight[y][x][output] += weight * Value(cell == cell);
+        } else {
+          sum[y][x][output] += weight * cell;
+        }
+      }
+    }
+  }
+};
+static_assert(!INTERPOLATE || !(WHOLE_H || WHOLE_W || SKIPS_ROWS), "padding zeros count as valid cells");

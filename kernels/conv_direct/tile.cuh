@@ -1,0 +1,143 @@
+// Which results a thread computes, and how the terms of their sums are divided.
+//
+// A thread has TILE_H x TILE_W results of TILE_FILTERS filters in each of TILE_GROUPS groups. LANES neighbouring
+// threads take different filters of the same pixels. The terms come in passes, whose weights (and halo) fit shared
+// memory, and a pass comes in steps, each of which is unrolled.
+#pragma once
+#include "common/geometry.cuh"
+#include "common/vector.cuh"
+#include "conv_direct/deal.cuh"
+
+// Positions, and offsets within a sample. The planner makes them 64 bits wide only where it must.
+using Index = INDEX;
+using Value = VALUE;
+
+// One spatial axis. `before` is the padding of the first result, including what a pool's padding adds.
+template <class Size>
+struct Extent {
+  Size cells, sums, results, before, x_step, y_step;
+};
+
+struct Sizes {
+  i64 batch, x_sample, y_sample, x_channel, y_channel, bias_step;
+  Extent<i64> axes[3];
+};
+
+// The same struct as the kernel's argument, with RUN_TIME for what the planner left open.
+constexpr Sizes FIXED = {KNOWN_SIZES};
+
+template <int AXIS>
+DEVICE Extent<Index> extent(const Sizes& sizes) {
+  const Extent<i64>& given = sizes.axes[AXIS];
+  return {known<FIXED.axes[AXIS].cells, Index>(given.cells),     known<FIXED.axes[AXIS].sums, Index>(given.sums),
+          known<FIXED.axes[AXIS].results, Index>(given.results), known<FIXED.axes[AXIS].before, Index>(given.before),
+          known<FIXED.axes[AXIS].x_step, Index>(given.x_step),   known<FIXED.axes[AXIS].y_step, Index>(given.y_step)};
+}
+
+struct Geometry {
+  Extent<Index> d, h, w;
+  Index x_channel, y_channel;
+
+  DEVICE explicit Geometry(const Sizes& sizes)
+      : d(extent<0>(sizes)),
+        h(extent<1>(sizes)),
+        w(extent<2>(sizes)),
+        x_channel(known<FIXED.x_channel, Index>(sizes.x_channel)),
+        y_channel(known<FIXED.y_channel, Index>(sizes.y_channel)) {}
+};
+
+DEVICE constexpr int floor_mod(i64 a, int b) { return (a % b + b) % b; }
+
+constexpr int TILE_OUTPUTS = TILE_GROUPS * TILE_FILTERS;
+constexpr int LANES = GROUP_LANES * FILTER_LANES;
+constexpr int BLOCK_GROUPS = GROUP_LANES * TILE_GROUPS, BLOCK_FILTERS = FILTER_LANES * TILE_FILTERS;
+static_assert(GROUPS % TILE_GROUPS == 0 && GROUP_CHANNELS % STEP_CHANNELS == 0);
+static_assert(TILE_GROUPS == 1 || (BLOCK_FILTERS == GROUP_FILTERS && FILTER_LANES == 1));
+static_assert(TILE_GROUPS == 1 || STEP_CHANNELS == GROUP_CHANNELS);
+
+// The sums under a thread's results, and the input cells from one result to the next.
+constexpr int SUMS_H = (TILE_H - 1) * POOL_STRIDE_H + POOL_H, SUMS_W = (TILE_W - 1) * POOL_STRIDE_W + POOL_W;
+constexpr int ADVANCE_H = POOL_STRIDE_H * STRIDE_H, ADVANCE_W = POOL_STRIDE_W * STRIDE_W;
+
+constexpr int CHANNEL_STEPS = PASS_CHANNELS / STEP_CHANNELS, ROW_STEPS = PASS_H / STEP_H;
+constexpr int COLUMN_STEPS = ceil_div(PASS_W, STEP_W);
+static_assert(PASS_CHANNELS % STEP_CHANNELS == 0 && PASS_H % STEP_H == 0 && KERNEL_H % STEP_H == 0);
+static_assert(PASS_W == KERNEL_W || PASS_W % STEP_W == 0);
+
+// Where one tile spans a whole axis, it is known which of its cells are padding. They are never loaded or multiplied.
+constexpr i64 TOP = FIXED.axes[1].before, HEIGHT = FIXED.axes[1].cells;
+constexpr i64 LEFT = FIXED.axes[2].before, WIDTH = FIXED.axes[2].cells;
+static_assert(LEFT != RUN_TIME);
+static_assert(!WHOLE_H || (HEIGHT != RUN_TIME && STEP_H == KERNEL_H));
+static_assert(!WHOLE_W || (WIDTH != RUN_TIME && STEP_W == KERNEL_W));
+DEVICE constexpr bool is_padding_row(int row) { return WHOLE_H && (row < TOP || row >= TOP + HEIGHT); }
+DEVICE constexpr bool is_padding_column(int column) { return WHOLE_W && (column < LEFT || column >= LEFT + WIDTH); }
+
+// A channel of a group, and a tap of the window.
+struct Term {
+  int channel, d, h, w;
+
+  DEVICE Term operator+(Term other) const { return {channel + other.channel, d + other.d, h + other.h, w + other.w}; }
+
+  // False beyond the end of a last pass that is shorter than the others.
+  DEVICE bool exists() const {
+    return (GROUP_CHANNELS % PASS_CHANNELS == 0 || channel < GROUP_CHANNELS) &&
+           (KERNEL_D % PASS_D == 0 || d < KERNEL_D) && (KERNEL_H % PASS_H == 0 || h < KERNEL_H) &&
+           (KERNEL_W % PASS_W == 0 || w < KERNEL_W);
+  }
+};
+
+// The first result of a block or of a thread, or the distance between the two.
+struct Corner {
+  u32 sample;
+  Index d, h, w;
+  int group, filter;
+
+  DEVICE Corner operator+(Corner other) const {
+    return {sample + other.sample, d + other.d, h + other.h, w + other.w, group + other.group, filter + other.filter};
+  }
+};
+
+// With STAGED, a block is BLOCK_SAMPLES x BLOCK_H x BLOCK_W tiles. Without, it is any run of tiles, counted so that
+// BLOCK_SAMPLES samples alternate row by row.
+struct Work {
+  Corner block, within;
+  int lane;
+
+  DEVICE explicit Work(const Geometry& geometry) : block(), within() {
+    u32 block_index = blockIdx.x;
+    block.filter = take_digit(block_index, ceil_div(GROUP_FILTERS, BLOCK_FILTERS)) * BLOCK_FILTERS;
+    block.group = take_digit(block_index, ceil_div(GROUPS, BLOCK_GROUPS)) * BLOCK_GROUPS;
+    const u32 across = WHOLE_W ? 1 : ceil_div(geometry.w.results, BLOCK_W * TILE_W);
+    const u32 down = WHOLE_H ? 1 : ceil_div(geometry.h.results, BLOCK_H * TILE_H);
+
+    u32 tile = STAGED ? threadIdx.x : block_index * THREADS + threadIdx.x;
+    lane = take_digit(tile, LANES);
+    within.filter = lane % FILTER_LANES * TILE_FILTERS;
+    within.group = lane / FILTER_LANES * TILE_GROUPS;
+    within.w = Index(take_digit(tile, STAGED ? BLOCK_W : across)) * TILE_W;
+    if constexpr (STAGED) {
+      within.h = take_digit(tile, BLOCK_H) * TILE_H;
+      within.sample = BLOCK_SAMPLES == 1 ? 0 : tile;
+      block.w = Index(take_digit(block_index, across)) * (BLOCK_W * TILE_W);
+      block.h = Index(take_digit(block_index, down)) * (BLOCK_H * TILE_H);
+      block.d = take_digit(block_index, geometry.d.results);
+      block.sample = block_index * BLOCK_SAMPLES;
+    } else {
+      within.sample = take_digit(tile, BLOCK_SAMPLES);
+      within.h = Index(take_digit(tile, down)) * TILE_H;
+      within.d = take_digit(tile, geometry.d.results);
+      within.sample += tile * BLOCK_SAMPLES;
+    }
+  }
+
+  DEVICE Corner thread() const { return block + within; }
+
+  DEVICE bool has_results(const Geometry& geometry, u32 batch) const {
+    const Corner at = thread();
+    return at.sample < batch && (GROUPS % BLOCK_GROUPS == 0 || at.group < GROUPS) &&
+           (GROUP_FILTERS % BLOCK_FILTERS == 0 || at.filter < GROUP_FILTERS) &&
+           (!STAGED || (at.h < geometry.h.results && at.w < geometry.w.results));
+  }
+};
+static_assert(STAGED ? THREADS == LANES * BLOCK_W * BLOCK_H * BLOCK_SAMPLES : BLOCK_W * BLOCK_H == 1);
