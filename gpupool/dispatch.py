@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias
 
 from gpupool import arrays, host, reference
@@ -75,7 +75,10 @@ def perform(rules: Rules, options: tuple[Any, ...], operands: tuple[Any, Any, An
     ):
         addresses, signatures = device.identify(operands)
         key = rules, options, signatures
-        known = executable.shortcuts.get(key)
+        try:
+            known = executable.shortcuts.get(key)
+        except TypeError:  # an option that cannot be hashed, which the rules will name
+            known = None
         if known is not None and (out is None or known.is_apart(3, addresses)):
             result, indices = known(addresses)
             if out is not None:
@@ -94,7 +97,9 @@ def checked(rules: Rules, options: tuple[Any, ...], operands: tuple[Any, Any, An
     """Raises every error that the arguments earn, before anything runs."""
     x = arrays.accept(operands[0], "input")
     weight, bias = map(arrays.accept_parameter, operands[1:3], _NAMES[1:])
-    operation = operation_for(rules, options, tuple(map(arrays.spec, (x, weight, bias), _NAMES)))
+    specs = tuple(map(arrays.spec, (x, weight, bias), _NAMES))
+    hashable = all(isinstance(option, Hashable) for option in options)
+    operation = (_operation_for if hashable else apply_rules)(rules, options, specs)
     out = operands[3]
     if out is not None:
         shape = operation.result_shape(x.shape, () if weight is None else weight.shape)
@@ -114,7 +119,7 @@ def apply_rules(rules: Rules, options: tuple[Any, ...], specs: tuple[Spec | None
         raise ValueError(f"{error} (shapes: {shapes})") from None
 
 
-operation_for = functools.lru_cache(executable.CACHED_CALLS)(apply_rules)
+_operation_for = functools.lru_cache(executable.CACHED_CALLS)(apply_rules)
 
 
 def refuse_negative(weight: Array) -> None:

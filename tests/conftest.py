@@ -23,8 +23,8 @@ def _opened(name):
         with gp.use_backend("numpy"):
             yield Host()
     elif name == "emulated":
-        with emulated() as cupy, gp.use_backend("cuda"):
-            yield Device(name, cupy)
+        with emulated(), gp.use_backend("cuda"):
+            yield Device(name, device.cupy())
     else:
         if reason := device.unusable_reason():
             (pytest.fail if os.environ.get("GPUPOOL_BACKEND") == "cuda" else pytest.skip)(f"needs a GPU: {reason}")

@@ -5,12 +5,13 @@ Nothing is ever subtracted, so a NaN or a huge value stays inside its own window
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupool.problem import Axis
+from gpupool.problem import Axis, ceil_div
 
 # Arrays of one shape: the values, and their positions or counts if the reducer has any.
 State: TypeAlias = tuple[NDArray[Any], ...]
@@ -34,8 +35,17 @@ def slide(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
         windows = np.arange(axis.out)
         return reduce_runs(state, dim, axis.start(windows), axis.stop(windows), reducer)
     if axis.is_padded:
-        state = _padded(state, dim, axis.before, max(axis.reach, axis.before + axis.size), reducer)
+        cells, axis = _without_idle_taps(axis).part(range(axis.out))
+        before = min(axis.before, axis.reach)
+        state = _padded(_every(state, dim, cells.start, len(cells), 1), dim, before, axis.reach, reducer)
     return _halve(state, dim, axis.out, axis.kernel, axis.stride if axis.out > 1 else 0, axis.dilation, reducer)
+
+
+def _without_idle_taps(axis: Axis) -> Axis:
+    """Drops the taps that are padding in every window, so that a vast window costs no more than the cells under it."""
+    first = min(max(ceil_div(-axis.start(axis.out - 1), axis.dilation), 0), axis.kernel - 1)
+    last = min(ceil_div(axis.size - axis.start(0), axis.dilation), axis.kernel)
+    return replace(axis, kernel=max(last - first, 1), before=axis.before - first * axis.dilation)
 
 
 def reduce_runs(state: State, dim: int, starts: NDArray[Any], stops: NDArray[Any], reducer: Reducer) -> State:
