@@ -79,5 +79,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     }
     results.add(sums, pool_tap);
   }
-  if (active) results.store(y + work.thread().sample * sizes.y_sample);
+  if (active) results.store(advanced(y, work.thread().sample * sizes.y_sample));
 }

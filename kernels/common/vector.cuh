@@ -14,6 +14,12 @@ union Vector {
 
   DEVICE static Vector zeros() { return {}; }
   DEVICE static Vector load(const Element* from) { return {*reinterpret_cast<const Bits<BYTES>*>(from)}; }
+  // Zeros unless `real`. The choice is made on the raw words, which keeps 16-bit cells packed until they are used.
+  DEVICE static Vector load_if(bool real, const Element* from) {
+    Bits<BYTES> loaded = {};
+    if (real) loaded = *reinterpret_cast<const Bits<BYTES>*>(from);
+    return {loaded};
+  }
   DEVICE void store(Element* to) const { *reinterpret_cast<Bits<BYTES>*>(to) = bits; }
   DEVICE void store_global(Element* to) const { ptx::store_global(reinterpret_cast<Bits<BYTES>*>(to), bits); }
 

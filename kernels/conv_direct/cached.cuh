@@ -28,10 +28,8 @@ struct StepCells {
   }
 
   DEVICE Vector<INPUT, LOAD> load(Spot row, Spot column) const {
-    const INPUT* line = origin.address + (step.channel * geometry.x_channel + plane.offset + row.offset);
-    auto cells = Vector<INPUT, LOAD>::zeros();
-    if (plane.real && row.real && column.real) cells = cells.load(line + column.offset);
-    return cells;
+    const INPUT* line = advanced(origin.address, step.channel * geometry.x_channel + plane.offset + row.offset);
+    return Vector<INPUT, LOAD>::load_if(plane.real && row.real && column.real, advanced(line, column.offset));
   }
 };
 

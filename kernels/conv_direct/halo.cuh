@@ -70,8 +70,8 @@ struct HaloCopy {
       const int channel = CHANNELS_LAST ? place.channel : take_digit(sample, PASS_CHANNELS);
       const bool real =
           w.real && d.real && (ALL_CHANNELS || channel < channels) && (BLOCK_SAMPLES == 1 || sample < samples);
-      const INPUT* top = origin.address + (BLOCK_SAMPLES == 1 ? 0 : sample * sample_step) +
-                         (channel * geometry.x_channel + d.offset + w.offset);
+      const INPUT* first = advanced(origin.address, BLOCK_SAMPLES == 1 ? 0 : sample * sample_step);
+      const INPUT* top = advanced(first, channel * geometry.x_channel + d.offset + w.offset);
       copy_rows<COUNT>(column + plane * PLANE_PITCH, top, real, row_hand);
     });
   }
@@ -82,14 +82,14 @@ struct HaloCopy {
     if constexpr (is_same<CELL, INPUT> && COUNT * sizeof(INPUT) >= 4) {
       Rows::each(hand, [&](u32 row) {
         const Spot h = locate_row(row);
-        ptx::cp_async<COUNT * sizeof(INPUT), true>(to + row * ROW_PITCH, top + h.offset, real && h.real);
+        ptx::cp_async<COUNT * sizeof(INPUT), true>(to + row * ROW_PITCH, advanced(top, h.offset), real && h.real);
       });
     } else {
       using Cells = Vector<INPUT, COUNT>;
       constexpr int PIECE = least(COUNT, 16 / sizeof(CELL));
       const auto fetch = [&](u32 row) {
         const Spot h = locate_row(row);
-        return real && h.real ? Cells::load(top + h.offset) : Cells::zeros();
+        return Cells::load_if(real && h.real, advanced(top, h.offset));
       };
       Deal<HALO_ROWS, Rows::HANDS, least(Rows::BATCH_ROUNDS, 192 / Cells::BYTES)>::move(
           hand, fetch, [&](u32 row, Cells cells) {

@@ -23,7 +23,6 @@ struct Spot {
 // The cell `distance` cells after `start`. Its offset counts from `start`, so that with zeros it is a constant.
 DEVICE Spot locate(const Extent<Index>& axis, Index start, Index distance) {
   if constexpr (BORDER == Border::Zeros) {
-    using Unsigned = Either<sizeof(Index) == 4, u32, u64>;
     return {distance * axis.x_step, Unsigned(start + distance) < Unsigned(axis.cells)};
   } else {
     return {(border_cell(BORDER, start + distance, axis.cells) - start) * axis.x_step, true};
@@ -39,9 +38,9 @@ struct Origin {
       : d((at.d * POOL_STRIDE_D + pool_tap) * STRIDE_D - geometry.d.before + Index(pass.d) * DILATION_D),
         h(at.h * ADVANCE_H - geometry.h.before + Index(pass.h) * DILATION_H),
         w(at.w * ADVANCE_W - geometry.w.before + Index(pass.w) * DILATION_W),
-        address(x + at.sample * sample_step +
-                (Index(at.group * GROUP_CHANNELS + pass.channel) * geometry.x_channel + d * geometry.d.x_step +
-                 h * geometry.h.x_step + w * geometry.w.x_step)) {}
+        address(advanced(advanced(x, at.sample * sample_step),
+                         Index(at.group * GROUP_CHANNELS + pass.channel) * geometry.x_channel + d * geometry.d.x_step +
+                             h * geometry.h.x_step + w * geometry.w.x_step)) {}
 };
 
 // The channels of a pixel that a thread reads in one step. LOAD of them, or of several pixels, come in one access.

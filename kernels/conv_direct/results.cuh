@@ -8,6 +8,8 @@ constexpr bool STARTS_FROM_BIAS =
     HAS_BIAS && !INTERPOLATE && i64(GROUP_CHANNELS) * KERNEL_D * KERNEL_H * KERNEL_W <= 128;
 using Finish = Epilogue<Value, OUTPUT, HAS_BIAS && !STARTS_FROM_BIAS, ACTIVATION, POOL_KIND>;
 
+constexpr i64 FIXED_DIVISOR = DIVISOR ? DIVISOR : POOL_D * POOL_H * POOL_W;
+
 struct Results {
   const Geometry& geometry;
   Corner at;
@@ -17,8 +19,7 @@ struct Results {
   DEVICE Results(const Geometry& geometry, Corner at, const OUTPUT* biases, i64 bias_step)
       : geometry(geometry), at(at) {
     UNROLLED_FOR(output, TILE_OUTPUTS) {
-      const bool real = (GROUPS % BLOCK_GROUPS == 0 || at.group < GROUPS) &&
-                        (GROUP_FILTERS % BLOCK_FILTERS == 0 || at.filter + output < GROUP_FILTERS);
+      const bool real = filter_exists(at.group, at.filter + output);
       bias[output] = HAS_BIAS && real ? convert<Value>(biases[(first_channel() + output) * bias_step]) : 0;
       UNROLLED_FOR(i, TILE_H * TILE_W) pooled[i / TILE_W][i % TILE_W][output] = Finish::Reduce::identity();
     }
@@ -63,8 +64,10 @@ struct Results {
       const Axis w = {geometry.w.sums, 0, POOL_W, POOL_STRIDE_W, 1, POOL_BEFORE_W, POOL_AFTER_W};
       const i64 divisor = divisor_of(d.window(at.d), h.window(at.h + y), w.window(at.w + x), COUNT_PADDING, DIVISOR);
       return Finish::leave(pooled[y][x][output], bias[output], divisor);
+    } else if constexpr (POOL_KIND == Reduction::Avg && (FIXED_DIVISOR & (FIXED_DIVISOR - 1)) == 0) {
+      return pooled[y][x][output] * (Value(1) / FIXED_DIVISOR);  // exact, so it needs no correction
     } else {
-      return Finish::leave(pooled[y][x][output], bias[output], DIVISOR ? DIVISOR : POOL_D * POOL_H * POOL_W);
+      return Finish::leave(pooled[y][x][output], bias[output], FIXED_DIVISOR);
     }
   }
 
@@ -72,16 +75,16 @@ struct Results {
   DEVICE void store(OUTPUT* sample) const {
     constexpr int INTERLEAVED = CHANNELS_LAST ? TILE_OUTPUTS : 1;
     static_assert(TILE_W * INTERLEAVED % STORE == 0);
-    OUTPUT* corner = sample + (first_channel() * geometry.y_channel + at.d * geometry.d.y_step +
-                               at.h * geometry.h.y_step + at.w * geometry.w.y_step);
+    OUTPUT* corner = advanced(sample, first_channel() * geometry.y_channel + at.d * geometry.d.y_step +
+                                          at.h * geometry.h.y_step + at.w * geometry.w.y_step);
     UNROLLED_FOR(plane, TILE_OUTPUTS / INTERLEAVED) {
       UNROLLED_FOR(y, TILE_H) {
-        OUTPUT* line = corner + (plane * geometry.y_channel + y * geometry.h.y_step);
+        OUTPUT* line = advanced(corner, plane * geometry.y_channel + y * geometry.h.y_step);
         UNROLLED_FOR(vector, TILE_W * INTERLEAVED / STORE) {
           const auto column = [&](int i) { return (vector * STORE + i) / INTERLEAVED; };
           const auto output = [&](int i) { return plane + (vector * STORE + i) % INTERLEAVED; };
           const auto values = Vector<OUTPUT, STORE>::of([&](int i) { return result(y, column(i), output(i)); });
-          OUTPUT* to = line + (column(0) * geometry.w.y_step + (output(0) - plane) * geometry.y_channel);
+          OUTPUT* to = advanced(line, column(0) * geometry.w.y_step + (output(0) - plane) * geometry.y_channel);
           if (exists(y, column(RAGGED_STORES ? STORE - 1 : 0), output(0))) {
             values.store_global(to);
           } else if (RAGGED_STORES) {

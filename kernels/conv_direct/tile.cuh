@@ -10,9 +10,11 @@
 
 // Positions, and offsets within a sample. The planner makes them 64 bits wide only where it must.
 using Index = INDEX;
+using Unsigned = Either<sizeof(Index) == 4, u32, u64>;
 using Value = VALUE;
 
 // One spatial axis. `before` is the padding of the first result, including what a pool's padding adds.
+// The steps of x and y are in bytes, which saves a shift for each address.
 template <class Size>
 struct Extent {
   Size cells, sums, results, before, x_step, y_step;
@@ -46,6 +48,12 @@ struct Geometry {
         y_channel(known<FIXED.y_channel, Index>(sizes.y_channel)) {}
 };
 
+template <class Element, class Offset>
+DEVICE Element* advanced(Element* address, Offset bytes) {
+  using Byte = Either<is_same<Element, const Element>, const char, char>;
+  return reinterpret_cast<Element*>(reinterpret_cast<Byte*>(address) + bytes);
+}
+
 DEVICE constexpr int floor_mod(i64 a, int b) { return (a % b + b) % b; }
 
 constexpr int TILE_OUTPUTS = TILE_GROUPS * TILE_FILTERS;
@@ -54,6 +62,15 @@ constexpr int BLOCK_GROUPS = GROUP_LANES * TILE_GROUPS, BLOCK_FILTERS = FILTER_L
 static_assert(GROUPS % TILE_GROUPS == 0 && GROUP_CHANNELS % STEP_CHANNELS == 0);
 static_assert(TILE_GROUPS == 1 || (BLOCK_FILTERS == GROUP_FILTERS && FILTER_LANES == 1));
 static_assert(TILE_GROUPS == 1 || STEP_CHANNELS == GROUP_CHANNELS);
+
+DEVICE int lane_group(u32 lane) { return GROUP_LANES == 1 ? 0 : lane / FILTER_LANES * TILE_GROUPS; }
+DEVICE int lane_filter(u32 lane) { return (GROUP_LANES == 1 ? lane : lane % FILTER_LANES) * TILE_FILTERS; }
+
+// False in a last block that has lanes to spare.
+DEVICE bool filter_exists(int group, int filter) {
+  return (GROUPS % BLOCK_GROUPS == 0 || group < GROUPS) &&
+         (GROUP_FILTERS % BLOCK_FILTERS == 0 || filter < GROUP_FILTERS);
+}
 
 // The sums under a thread's results, and the input cells from one result to the next.
 constexpr int SUMS_H = (TILE_H - 1) * POOL_STRIDE_H + POOL_H, SUMS_W = (TILE_W - 1) * POOL_STRIDE_W + POOL_W;
@@ -108,13 +125,13 @@ struct Work {
     u32 block_index = blockIdx.x;
     block.filter = take_digit(block_index, ceil_div(GROUP_FILTERS, BLOCK_FILTERS)) * BLOCK_FILTERS;
     block.group = take_digit(block_index, ceil_div(GROUPS, BLOCK_GROUPS)) * BLOCK_GROUPS;
-    const u32 across = WHOLE_W ? 1 : ceil_div(geometry.w.results, BLOCK_W * TILE_W);
-    const u32 down = WHOLE_H ? 1 : ceil_div(geometry.h.results, BLOCK_H * TILE_H);
+    const u32 across = WHOLE_W ? 1 : ceil_div(Unsigned(geometry.w.results), BLOCK_W * TILE_W);
+    const u32 down = WHOLE_H ? 1 : ceil_div(Unsigned(geometry.h.results), BLOCK_H * TILE_H);
 
     u32 tile = STAGED ? threadIdx.x : block_index * THREADS + threadIdx.x;
     lane = take_digit(tile, LANES);
-    within.filter = lane % FILTER_LANES * TILE_FILTERS;
-    within.group = lane / FILTER_LANES * TILE_GROUPS;
+    within.filter = lane_filter(lane);
+    within.group = lane_group(lane);
     within.w = Index(take_digit(tile, STAGED ? BLOCK_W : across)) * TILE_W;
     if constexpr (STAGED) {
       within.h = take_digit(tile, BLOCK_H) * TILE_H;
@@ -135,8 +152,7 @@ struct Work {
 
   DEVICE bool has_results(const Geometry& geometry, u32 batch) const {
     const Corner at = thread();
-    return at.sample < batch && (GROUPS % BLOCK_GROUPS == 0 || at.group < GROUPS) &&
-           (GROUP_FILTERS % BLOCK_FILTERS == 0 || at.filter < GROUP_FILTERS) &&
+    return ((STAGED && BLOCK_SAMPLES == 1) || at.sample < batch) && filter_exists(at.group, at.filter) &&
            (!STAGED || (at.h < geometry.h.results && at.w < geometry.w.results));
   }
 };

@@ -32,51 +32,78 @@ DEVICE constexpr bool is_inside_window(i64 step) {
   return step != 0 && magnitude(step) < magnitude(WEIGHT_STEP_W ? WEIGHT_STEP_W : WEIGHT_STEP_H);
 }
 
+// As take_digit, of a number known to be below LIMIT. It costs nothing if that leaves only one digit.
+template <int RADIX, int LIMIT>
+DEVICE u32 take_digit_below(u32& number) {
+  if (LIMIT > RADIX) return take_digit(number, RADIX);
+  const u32 digit = number;
+  number = 0;
+  return digit;
+}
+
+constexpr int PASS_TERMS = PASS_CHANNELS * PASS_D * PASS_H * PASS_W;
+
 // The index-th term of a pass, counted as the weight lies in memory.
 DEVICE Term term_of(u32 index) {
-  constexpr bool CHANNELS_INSIDE = is_inside_window(WEIGHT_STEP_CHANNEL);
+  constexpr int INNER = is_inside_window(WEIGHT_STEP_CHANNEL) ? PASS_CHANNELS : 1;
   Term term;
-  if (CHANNELS_INSIDE) term.channel = take_digit(index, PASS_CHANNELS);
-  term.w = take_digit(index, PASS_W);
-  term.h = take_digit(index, PASS_H);
-  term.d = take_digit(index, PASS_D);
-  if (!CHANNELS_INSIDE) term.channel = index;
+  term.channel = take_digit_below<INNER, PASS_TERMS>(index);
+  term.w = take_digit_below<PASS_W, PASS_TERMS / INNER>(index);
+  term.h = take_digit_below<PASS_H, PASS_TERMS / INNER / PASS_W>(index);
+  term.d = take_digit_below<PASS_D, PASS_TERMS / INNER / PASS_W / PASS_H>(index);
+  term.channel += index;
   return term;
 }
 
-// Copies one weight of the block's output-th filter. Filters past the last are zeros, and their sums are dropped.
-DEVICE void stage_weight(WeightVector* weights, const OUTPUT* weight, Corner block, Term pass, u32 index, u32 output) {
-  const Term term = term_of(index), whole = pass + term;
-  if (!whole.exists()) return;
-  const Index group = block.group + output / BLOCK_FILTERS, filter = block.filter + output % BLOCK_FILTERS;
-  const bool real =
-      (GROUPS % BLOCK_GROUPS == 0 || group < GROUPS) && (GROUP_FILTERS % BLOCK_FILTERS == 0 || filter < GROUP_FILTERS);
-  const OUTPUT* tap = weight + (whole.channel * Index(WEIGHT_STEP_CHANNEL) + whole.d * Index(WEIGHT_STEP_D) +
-                                whole.h * Index(WEIGHT_STEP_H) + whole.w * Index(WEIGHT_STEP_W));
-  const OUTPUT value = real ? tap[group * WEIGHT_STEP_GROUP + filter * WEIGHT_STEP_FILTER] : OUTPUT{};
+// One term's weights for each of a lane's outputs.
+struct LaneWeights {
+  OUTPUT of_output[TILE_OUTPUTS];
+};
 
+// Filters past the last are zeros, and their sums are dropped.
+DEVICE LaneWeights read_weights(const OUTPUT* weight, Corner block, Term term, u32 lane) {
+  const int group = block.group + lane_group(lane), filter = block.filter + lane_filter(lane);
+  const OUTPUT* tap = weight + (term.channel * Index(WEIGHT_STEP_CHANNEL) + term.d * Index(WEIGHT_STEP_D) +
+                                term.h * Index(WEIGHT_STEP_H) + term.w * Index(WEIGHT_STEP_W));
+  const OUTPUT* first = tap + (group * Index(WEIGHT_STEP_GROUP) + filter * Index(WEIGHT_STEP_FILTER));
+  LaneWeights read = {};
+  UNROLLED_FOR(output, TILE_OUTPUTS) {
+    const i64 offset = output / TILE_FILTERS * i64(WEIGHT_STEP_GROUP) + output % TILE_FILTERS * i64(WEIGHT_STEP_FILTER);
+    if (term.exists() && filter_exists(group, filter + output)) read.of_output[output] = first[offset];
+  }
+  return read;
+}
+
+DEVICE void write_weights(WeightVector* weights, Term term, u32 lane, const LaneWeights& read) {
   u32 channel_step = term.channel, row_step = term.h, column_step = term.w;
-  const u32 channel = take_digit(channel_step, STEP_CHANNELS);
-  const u32 row = take_digit(row_step, STEP_H), column = take_digit(column_step, STEP_W);
+  const u32 channel = take_digit_below<STEP_CHANNELS, PASS_CHANNELS>(channel_step);
+  const u32 row = take_digit_below<STEP_H, PASS_H>(row_step);
+  const u32 column = take_digit_below<STEP_W, PASS_W>(column_step);
   const u32 step = ((channel_step * PASS_D + term.d) * ROW_STEPS + row_step) * COLUMN_STEPS + column_step;
-  StepWeights(weights, step, output / TILE_OUTPUTS).at(row, column, channel, output % TILE_OUTPUTS) =
-      convert<Value>(value);
+  constexpr int RUN = least(TILE_OUTPUTS & -TILE_OUTPUTS, VECTOR_WEIGHTS);
+  UNROLLED_FOR(run, TILE_OUTPUTS / RUN) {
+    const auto values = Vector<Value, RUN>::of([&](int i) { return read.of_output[run * RUN + i]; });
+    values.store(&StepWeights(weights, step, lane).at(row, column, channel, run * RUN));
+  }
 }
 
 // Neighbouring threads read neighbouring weights: a gather across filters would cost a cache line a thread.
 DEVICE void stage_weights(WeightVector* weights, const OUTPUT* weight, Corner block, Term pass) {
-  constexpr int TERMS = PASS_CHANNELS * PASS_D * PASS_H * PASS_W, OUTPUTS = LANES * TILE_OUTPUTS;
-  constexpr bool FILTERS_INSIDE = is_inside_window(GROUP_FILTERS > 1 ? WEIGHT_STEP_FILTER : WEIGHT_STEP_GROUP);
-  constexpr int INNER = FILTERS_INSIDE ? OUTPUTS : TERMS, OUTER = FILTERS_INSIDE ? TERMS : OUTPUTS, BATCH = 16;
+  constexpr bool LANES_INSIDE = is_inside_window(GROUP_FILTERS > 1 ? WEIGHT_STEP_FILTER : WEIGHT_STEP_GROUP);
+  constexpr int INNER = LANES_INSIDE ? LANES : PASS_TERMS, OUTER = LANES_INSIDE ? PASS_TERMS : LANES;
+  constexpr int BATCH = ceil_div(16, TILE_OUTPUTS);
   using Outer = Deal<OUTER, THREADS / least(INNER, THREADS), BATCH>;
-  using Inner = Deal<INNER, THREADS, least(BATCH / Outer::BATCH_ROUNDS, 4)>;
+  using Inner = Deal<INNER, THREADS, BATCH / Outer::BATCH_ROUNDS>;
 
   u32 outer_hand = threadIdx.x;
-  const u32 inner_hand = take_digit(outer_hand, Inner::HANDS);
-  if (outer_hand >= Outer::HANDS) return;
+  const u32 inner_hand = Outer::HANDS == 1 ? outer_hand : take_digit(outer_hand, Inner::HANDS);
+  if (threadIdx.x >= Inner::HANDS * Outer::HANDS) return;
   Inner::each(inner_hand, [&](u32 inner) {
-    Outer::each(outer_hand, [&](u32 outer) {
-      stage_weight(weights, weight, block, pass, FILTERS_INSIDE ? outer : inner, FILTERS_INSIDE ? inner : outer);
-    });
+    const auto term = [&](u32 outer) { return term_of(LANES_INSIDE ? outer : inner); };
+    const auto lane = [&](u32 outer) { return LANES_INSIDE ? inner : outer; };
+    Outer::move(
+        Outer::HANDS == 1 ? 0 : outer_hand,
+        [&](u32 outer) { return read_weights(weight, block, pass + term(outer), lane(outer)); },
+        [&](u32 outer, const LaneWeights& read) { write_weights(weights, term(outer), lane(outer), read); });
   });
 }

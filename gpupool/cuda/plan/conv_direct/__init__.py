@@ -110,14 +110,14 @@ def _sizes(shape: Shape) -> tuple[tuple[int, ...], tuple[int | str, ...]]:
     depth, rows, columns = shape.axes
     flat = rows.is_known or shape.rows_are_samples
     fixed_channel_step = shape.channels_last or (depth.is_known and flat and columns.is_known)
-    words = [(shape.batch, False), (x.steps[N], False), (y.steps[N], False)]
-    words += [(view.steps[C], fixed_channel_step or view.shape[C] == 1) for view in (x, y)]
+    words = [(shape.batch, False), (x.strides[N], False), (y.strides[N], False)]
+    words += [(view.strides[C], fixed_channel_step or view.shape[C] == 1) for view in (x, y)]
     words += [(bias.steps[0] if bias else 0, True)]
     for index, axis in enumerate(shape.axes):
         words += [(count, axis.is_known) for count in (axis.conv.size, axis.conv.out, axis.pool.out)]
         words += [(axis.before, axis.is_known or axis is columns or axis.kernel == 1)]
         fixed_step = axis is columns or (columns.is_known and (flat or axis is rows))
-        words += [(view.steps[D + index], fixed_step or view.shape[D + index] == 1) for view in (x, y)]
+        words += [(view.strides[D + index], fixed_step or view.shape[D + index] == 1) for view in (x, y)]
     return flatten(value for value, _ in words), tuple(value if fixed else RUN_TIME for value, fixed in words)
 
 
@@ -130,8 +130,8 @@ def _index_type(block: Block) -> str:
         for axis, overhang in zip(shape.axes, overhangs, strict=True)
     ]
     offsets = [
-        2 * view.extent(C)
-        + sum(reach * max(abs(pitch), 1) for reach, pitch in zip(reaches, view.steps[D:], strict=True))
+        2 * view.extent(C) * view.itemsize
+        + sum(reach * max(abs(pitch), 1) for reach, pitch in zip(reaches, view.strides[D:], strict=True))
         for view in (step.x, step.y)
     ]
     return "i32" if max(*offsets, 2 * step.weight.extent(*range(6))) <= _LARGEST_INT else "i64"
@@ -235,6 +235,9 @@ def _unrolled_steps(block: Block) -> int:
 def _resident_blocks(block: Block, shared_bytes: int, gpu: Gpu) -> int:
     """Caps the registers a little above what the tile needs, so that the compiler hoists loads but does not spill."""
     needed = block.unrolled.registers
+    if not block.tile.staged:
+        # All of a step's loads from global memory are started first.
+        needed = max(needed, block.unrolled.cells * max(block.shape.step.x.itemsize, 4 // block.global_load()) // 4)
     registers = 80 if needed <= 44 else 96 if needed <= 72 else 128 if needed <= ROOMY_REGISTERS else 168
     return max(gpu.resident_blocks(round_up(block.threads, WARP), registers, shared_bytes), 1)
 

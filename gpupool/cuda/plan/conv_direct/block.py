@@ -234,7 +234,7 @@ def _cost(block: Block) -> float:
     weights = math.prod(plane.terms) * tile.outputs
     products = round_up(block.threads, WARP) * tile.sums(shape) * math.prod(plane.terms)
     # A line's ends share their sectors with the next block's.
-    line = plane.halo_columns * plane.line_channels + 16
+    line = plane.halo_columns * plane.line_channels + 4
     cost = products + _CELL_COST * block.samples * plane.halo_rows * line + _WEIGHT_COST * weights * tile.lanes
     across = ceil_div(shape.columns.nominal, tile.columns * block.columns)
     down = ceil_div(shape.rows.nominal, tile.rows * block.rows)

@@ -118,7 +118,9 @@ def _depthwise_last(shape: Shape) -> Tile:
         columns = 1 if narrow else 2 if shape.window <= 9 else 4
         rows = min(positions // columns, 16 if narrow and groups == 1 else 8)
     rows, columns = max(rows // shape.rows.conv.stride, 1), max(columns // shape.columns.conv.stride, 1)
-    staged = (shape.window >= _STAGED_WINDOW and (narrow or not _is_large(shape))) or (narrow and not shape.has_zero_border)
+    staged = (shape.window >= _STAGED_WINDOW and (narrow or not _is_large(shape))) or (
+        narrow and not shape.has_zero_border
+    )
     return Tile(
         _fitted(shape.rows, rows),
         _fitted(shape.columns, columns),

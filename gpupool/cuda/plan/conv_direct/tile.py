@@ -10,6 +10,8 @@ from gpupool.problem import ceil_div
 ROOMY_REGISTERS = 116
 MOST_REGISTERS = 156
 _LARGEST_PATCH = 1024
+# A warp's own registers, where the compiler keeps a few filters' weights if all its threads have the same.
+_UNIFORM_REGISTERS = 56
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ def _parts_of_row(width: int) -> list[int]:
 
 def _ordered(shape: Shape, tile: Tile, rows: int, columns: int, products: int) -> Unrolled:
     sum_rows = shape.rows.sums(tile.rows)
+    uniform = _UNIFORM_REGISTERS // shape.words if tile.lanes == 1 and tile.outputs <= 2 else 0
     line = shape.columns.cells(tile.columns, columns) * tile.patch_channels
     patch_rows = shape.rows.cells(tile.rows, rows)
     if sum_rows == 1:
@@ -89,7 +92,8 @@ def _ordered(shape: Shape, tile: Tile, rows: int, columns: int, products: int) -
         by_tap = by_row = min(line, sliding) + tile.outputs
     else:
         by_tap = min(patch_rows, shape.rows.span(tile.rows, 1)) * line + tile.outputs
-        by_row = min(rows, sum_rows) * columns * tile.channels * tile.outputs + line
+        weights = min(rows, sum_rows) * columns * tile.channels * tile.outputs
+        by_row = max(weights - uniform, 0) + line
     held = tile.sums(shape) * shape.sum_words
     if shape.axes[0].pool.kernel > 1:
         held += tile.rows * tile.columns * tile.outputs * shape.words
