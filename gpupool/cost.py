@@ -9,13 +9,15 @@ from gpupool import dtypes, slabs
 from gpupool.chunks import Job, pooling_of
 from gpupool.problem import Convolution
 
-# Importing CuPy, starting a context and compiling take about 1.5 s, once. Each call bears a hundredth of that.
-START_SECONDS = 0.015
+# Importing CuPy, starting a context and a first compile take a second or more, once. A call bears a hundredth of one.
+START_SECONDS = 0.01
 
-_COPIED_BYTES_A_SECOND = 8e9
+_COPIED_BYTES_A_SECOND = 12e9
 _GPU_TERMS_A_SECOND = 2e12
-_NUMPY_MOVED_BYTES_A_SECOND = 5e9
+_NUMPY_MOVED_BYTES_A_SECOND = 8e9
 _NUMPY_PRODUCT_BYTES_A_SECOND = 1.2e11  # 30 G products a second in float32
+_BYTES_OF_A_STEP = 4  # what a strided loop costs for each cell, however narrow
+_SLOW_POOLING = 4  # with indices, omitted cells or 16-bit floats
 
 
 def numpy_seconds(job: Job, source: dtypes.DType) -> float:
@@ -28,10 +30,10 @@ def numpy_seconds(job: Job, source: dtypes.DType) -> float:
         moved = products / job.group_results + (2 if problem.activation else 1) * cells * width
     if pooling := pooling_of(problem):
         width = result.itemsize if pooling.selects else dtypes.accumulator(source, result).itemsize
-        passes = 1 + sum(math.log2(max(axis.span / axis.stride, 1)) for axis in pooling.axes)
-        if job.operation.return_indices or pooling.omit or 2 in (source.itemsize, result.itemsize):
-            passes *= 4
-        moved += passes * cells * width
+        passes = 1 + sum(math.log2(max(axis.span / axis.stride, 1)) for axis in pooling.axes) / 2
+        if job.operation.return_indices or pooling.omit or (dtypes.is_float(result) and result.itemsize == 2):
+            passes *= _SLOW_POOLING
+        moved += passes * cells * (width + _BYTES_OF_A_STEP)
     return moved / _NUMPY_MOVED_BYTES_A_SECOND + products / _NUMPY_PRODUCT_BYTES_A_SECOND
 
 

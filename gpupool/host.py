@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpupool import arrays, cost, masked, partials, progress, reference, slabs
+from gpupool import arrays, cost, masked, partials, reference, slabs
 from gpupool.backend import get_backend
 from gpupool.chunks import Job, Piece, border_of, pooling_of
 from gpupool.cuda import device, streaming
@@ -16,7 +16,9 @@ from gpupool.partials import Outcome
 from gpupool.views import Array
 
 BLOCK_BYTES = 32 * 2**20
-_OVERLAPS_OF_A_BLOCK = 64
+_LONG_SECONDS = 1.0
+_BLOCK_SECONDS = 0.25
+_WINDOWS_OF_A_BLOCK = 64
 
 
 class Verdict(NamedTuple):
@@ -37,8 +39,8 @@ def verdict(operation: Operation, x: Array, weight: Array | None) -> Verdict:
     )
     if in_numpy <= on_gpu + cost.START_SECONDS:
         return Verdict(False, f"the work would not repay the copies: {estimates}")
-    if reason := device.unusable_reason():
-        return Verdict(False, f"{reason}. With one, {estimates}")
+    if device.unusable_reason():
+        return Verdict(False, f"no GPU is usable, though one would be faster: {estimates}")
     return Verdict(True, f"the work repays the copies: {estimates}")
 
 
@@ -59,17 +61,17 @@ def _blocks(operation: Operation, x: Array, weight: Array | None, on_gpu: bool) 
     if on_gpu and not arrays.is_masked(x):
         return None
     job = Job.of(operation, x, weight)
-    total = slabs.total_bytes(job, x.itemsize)
-    if arrays.is_masked(x):
-        return slabs.tile(job, x, BLOCK_BYTES) if total > BLOCK_BYTES else None
-    seconds = cost.numpy_seconds(job, x.dtype)
-    if seconds < progress.QUIET_SECONDS / 2:
+    total, seconds = slabs.total_bytes(job, x.itemsize), 0 if on_gpu else cost.numpy_seconds(job, x.dtype)
+    if seconds > _LONG_SECONDS:
+        budget = min(BLOCK_BYTES, math.ceil(total * _BLOCK_SECONDS / seconds))
+    elif arrays.is_masked(x) and total > BLOCK_BYTES:
+        budget = BLOCK_BYTES
+    else:
         return None
     # NumPy pools overlapping windows in logarithmic time only if a block holds many of them whole.
     pooling = pooling_of(operation.problem)
     overlapping = [axis.span for axis in pooling.axes if axis.out > 1 and axis.span > axis.stride] if pooling else []
-    least = _OVERLAPS_OF_A_BLOCK * math.prod(overlapping) * x.itemsize
-    return slabs.tile(job, x, max(min(BLOCK_BYTES, int(total / (4 * seconds))), least, 1))
+    return slabs.tile(job, x, max(budget, _WINDOWS_OF_A_BLOCK * math.prod(overlapping) * x.itemsize))
 
 
 def _run_blocks(

@@ -29,7 +29,7 @@ from gpupool.views import Array
 Edges: TypeAlias = list[int]
 Task: TypeAlias = tuple[Any, ...]
 
-_FEW_CHUNKS = 4  # that one task joins, or gathers along the channels
+_FEW_CHUNKS = 4  # that one task gathers along the channels
 
 
 class _Part(NamedTuple):
@@ -136,7 +136,7 @@ class _Graph:
 
     def __init__(self, job: Job, x: Array, weight: Array | None, bias: Array | None, sums_channels: bool = False):
         self._job, self._x, self._sums_channels = job, x, sums_channels
-        self._edges = _edges(job.operation, x)
+        self._edges, self._source_axes = _edges(job.operation, x), job.operation.layout.source.order
         self._worker = Worker(job, get_backend(), arrays.is_masked(x))
         kind = "conv" if isinstance(job.operation.problem, Convolution) else "pool"
         self._token = tokenize(repr(self._worker), sums_channels, x.name, weight, bias)
@@ -153,10 +153,10 @@ class _Graph:
         cuts = list(map(_cuts, job.courses, self._edges[2:]))
         if not job.input_shape[0]:
             cuts = [[course.cuts(range(course.out))] for course in job.courses]
-        for numbered in itertools.product(*map(enumerate, (samples, groups, *cuts))):  # type: ignore[arg-type]
-            index, (some_samples, some_groups, *some_cuts) = zip(*numbered, strict=True)
-            key = (self._name, *target.own_shape(index))
-            self._tasks[key] = self._box(job.pieces(some_samples, some_groups, some_cuts))
+        for index in np.ndindex(len(samples), len(groups), *map(len, cuts)):
+            own_cuts = [along[number] for along, number in zip(cuts, index[2:], strict=True)]
+            pieces = job.pieces(samples[index[0]], groups[index[1]], own_cuts)
+            self._tasks[self._name, *target.own_shape(index)] = self._box(pieces)
         lengths = [
             tuple(map(len, samples)),
             tuple(len(run) * job.group_results for run in groups),
@@ -166,7 +166,8 @@ class _Graph:
         meta = lazy_tasks.zeros_as(
             [arrays.accept(self._x._meta, "input")], (0,) * len(target.order), job.operation.dtype
         )
-        return dask.array.Array(graph, self._name, [lengths[axis] for axis in target.order], meta=meta)
+        own_lengths = [lengths[axis] for axis in target.order]
+        return dask.array.Array(graph, self._name, own_lengths, meta=meta)  # type: ignore[no-untyped-call]
 
     def _add(self, role: str, task: Any) -> tuple[str, int]:
         key = f"gpupool-{role}-{self._token}", len(self._tasks)
@@ -187,10 +188,11 @@ class _Graph:
             yield chunks.of_channels(piece, channels[part.places.start : part.places.stop])
 
     def _tree(self, join: Callable[..., Any], leaf: Callable[..., Any], pieces: list[Piece]) -> Task:
+        """Joins in pairs, which keeps the fewest partial results waiting."""
         level = [self._task(leaf, piece) for piece in pieces]
         while len(level) > 1:
             keys = [self._add("partial", task) for task in level]
-            level = [(partial(join), keys[start : start + _FEW_CHUNKS]) for start in range(0, len(keys), _FEW_CHUNKS)]
+            level = [(join, keys[start : start + 2]) for start in range(0, len(keys), 2)]
         return level[0]
 
     def _task(self, function: Callable[..., Any], piece: Piece) -> Task:
@@ -207,7 +209,7 @@ class _Graph:
     def _cells(self, box: tuple[_Part, ...]) -> Any:
         """A sliver of a chunk is copied by a task of its own, so that only it travels and stays in memory."""
         index, cells, _ = zip(*box, strict=True)
-        key = (self._x.name, *self._job.operation.layout.source.own_shape(index))
+        key = (self._x.name, *(index[axis] for axis in self._source_axes))
         chunk_size = math.prod(edges[chunk + 1] - edges[chunk] for edges, chunk in zip(self._edges, index, strict=True))
         if 2 * math.prod(map(len, cells)) > chunk_size:
             return partial(self._worker.view, cells), key

@@ -75,9 +75,10 @@ def join(job: Job, parts: Sequence[Outcome]) -> Outcome:
         return _join_extremes(pooling, parts)
     dtype = parts[0].values.dtype
     wide = dtypes.FLOAT64 if dtypes.is_float(dtype) else dtype  # thousands of parts would lose digits in float32
+    counts = np.stack([np.broadcast_to(np.asarray(part.counts), part.values.shape) for part in parts])
     with np.errstate(all="ignore"):
-        sums = sum(np.where(part.counts, np.asarray(part.values), 0).astype(wide) for part in parts)
-    return Outcome(_masked_as(parts, sums), counts=sum(np.asarray(part.counts) for part in parts))
+        sums = np.stack([np.asarray(part.values) for part in parts]).sum(0, wide, where=counts > 0)
+    return Outcome(_masked_as(parts, sums), counts=counts.sum(0))
 
 
 def _join_extremes(pooling: Pooling, parts: Sequence[Outcome]) -> Outcome:

@@ -22,6 +22,7 @@ from gpupool.views import Array, Order, memory_order, window
 # The halos that a side is at least worth: eight, which keeps the cells read twice few, or failing that one.
 _HALOS_OF_A_SIDE = (8, 1)
 _RUNS_OF_A_SLAB = 4096  # a slab of more and shorter runs of adjacent cells would waste the host's cache lines
+_OVERSIZE = 8  # times its budget that a slab may grow before overlapping windows are divided, and cells read often
 _UNPOOLED_SHARE = 4  # an unpooled result is never copied, and exists only where the pool is not fused
 
 # compute(piece, logical input), which several threads may call at once.
@@ -57,7 +58,7 @@ def _result_itemsize(job: Job) -> int:
 
 
 def tile(job: Job, x: Array, budget: int) -> Tiling:
-    """Slabs of at most `budget` bytes, unless a convolution's window needs more. Outer axes of memory are cut first."""
+    """Slabs of at most `budget` bytes, unless overlapping windows need more. Outer axes of memory are cut first."""
     courses, order = job.courses, job.operation.order(job.operation.layout.source.logical(x))
     taps = [course.pool.kernel if course.pool else 1 for course in courses]
 
@@ -78,7 +79,7 @@ def tile(job: Job, x: Array, budget: int) -> Tiling:
         least = _adjacent_sides(job, order, budget // _RUNS_OF_A_SLAB // x.itemsize)
         least[2:] = (max(side, halos * course.overlap) for side, course in zip(least[2:], courses, strict=True))
         sides = shrink(sides, order, fits, least)
-    while not fits(sides) and _halve_a_window(courses, order, sides, taps):
+    while not fits(sides) and _halve_a_window(courses, order, sides, taps, size(sides) > _OVERSIZE * budget):
         pass
     sides = shrink(sides, order, fits, [1, 1, *(course.overlap or 1 for course in courses)])
     cuts = list(map(_cuts, courses, sides[2:], taps))
@@ -95,17 +96,17 @@ def _adjacent_sides(job: Job, order: Order, cells: int) -> list[int]:
     return sides
 
 
-def _halve_a_window(courses: list[Course], order: Order, sides: list[int], taps: list[int]) -> bool:
+def _halve_a_window(courses: list[Course], order: Order, sides: list[int], taps: list[int], reread: bool) -> bool:
     """Halves the taps or the windows of one pooled axis, if any is still long beside a convolution's halo.
 
-    Halving a lone window rereads nothing, so the outermost such axis goes first, and otherwise the longest.
+    Halving a lone window rereads nothing, so the outermost such axis goes first; then, with `reread`, the longest.
     """
     lengths = {}
     for dim in (axis - 2 for axis in order if axis >= 2):
         course = courses[dim]
         if course.pool:
             length = (sides[dim + 2] - 1) * course.pool.stride + (taps[dim] - 1) * course.pool.dilation
-            if length > 2 * course.convolution_overlap and taps[dim] > 1:
+            if length > 2 * course.convolution_overlap and taps[dim] > 1 and (reread or sides[dim + 2] == 1):
                 lengths[dim] = length
     if not lengths:
         return False

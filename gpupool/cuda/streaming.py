@@ -82,7 +82,7 @@ def _stream(
 
     def launch(operation: Operation, *operands: Array) -> Any:
         with planning:
-            return executable.run(operation, *operands, *[None] * (3 - len(operands)))
+            return executable.run(operation, *operands)
 
     def compute(piece: Piece, cells: Array) -> Outcome:
         with device.lane(device_id) as stream:

@@ -86,7 +86,7 @@ def test_bfloat16_streams(gpu, slab_bytes):
         (gp.conv_transpose1d, (1, 1, 8000), (np.ones((1, 1, 3)),), {"stride": 2}),
         (gp.adaptive_avg_pool2d, (1, 70, 70, 4), (1,), {"layout": "NHWC"}),
         (gp.adaptive_max_pool1d, (20000,), (3, True), {}),
-        (gp.max_pool1d, (20000,), (19997, 1), {}),
+        (gp.max_pool1d, (50000,), (49997, 1), {}),
     ],
 )
 def test_device_memory_is_bounded_by_the_slab(emulator, slab_bytes, op, shape, args, keywords):
