@@ -1,5 +1,6 @@
 """Layouts: any array to one logical (N, C, D, H, W) view, and back."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +17,16 @@ class Frame:
 
     letters: str
 
-    @property
+    @functools.cached_property
     def order(self) -> Order:
         """The logical axis that each of the array's axes is."""
         return tuple(_LOGICAL_AXIS[letter] for letter in self.letters)
 
     def logical_shape(self, shape: Shape) -> Shape:
-        extents = dict(zip(self.order, shape, strict=True))
-        return tuple(extents.get(axis, 1) for axis in range(5))
+        extents = [1] * 5
+        for axis, extent in zip(self.order, shape, strict=True):
+            extents[axis] = extent
+        return tuple(extents)
 
     def own_shape(self, logical_shape: Shape) -> Shape:
         return tuple(logical_shape[axis] for axis in self.order)

@@ -92,12 +92,13 @@ class Axis:
         """The real cells under a run of windows, and the axis that gives just those windows from just those cells."""
         start, stop = self.start(windows.start), self.stop(windows.stop - 1)
         cells = range(min(max(start, 0), self.size), min(max(stop, 0), self.size))
-        part = replace(self, size=len(cells), out=len(windows))
+        shape = len(cells), len(windows), self.kernel, self.stride, self.dilation
         if self.bins:
-            bins = self.bins._replace(first=self.bins.first + windows.start)
-            return cells, replace(part, before=self.before + start, bins=bins)
+            return cells, Axis(
+                *shape, self.before + start, 0, self.bins._replace(first=self.bins.first + windows.start)
+            )
         after = min(stop, self.size + self.after) - max(start, cells.stop)
-        return cells, replace(part, before=max(-start, 0), after=max(after, 0))
+        return cells, Axis(*shape, max(-start, 0), max(after, 0))
 
 
 Axes: TypeAlias = tuple[Axis, ...]

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from gpupool import dtypes
 from gpupool.problem import Convolution, border_cells
-from gpupool.views import window
 
 
 def gather(x: NDArray[Any], positions: Sequence[NDArray[np.int64]], border: str) -> NDArray[Any]:
@@ -21,22 +20,23 @@ def gather(x: NDArray[Any], positions: Sequence[NDArray[np.int64]], border: str)
 
 def copy_box(x: NDArray[Any], box: Sequence[range], border: str, target: NDArray[Any]) -> None:
     """As `gather` for runs of positions, but the real cells move as one slice, which is several times faster."""
-    real = [range(max(run.start, 0), max(min(run.stop, size), 0)) for run, size in zip(box, x.shape[-3:], strict=True)]
-    inner = [
-        range(cells.start - run.start, cells.stop - run.start) if cells else range(0)
-        for cells, run in zip(real, box, strict=True)
-    ]
-    window(target, inner)[...] = window(x, real)
+    real, inner = [], []
+    for run, size in zip(box, x.shape[-3:], strict=True):
+        start, stop = max(run.start, 0), max(min(run.stop, size), 0)
+        real.append(slice(start, stop))
+        inner.append(slice(start - run.start, stop - run.start) if start < stop else slice(0, 0))
+    target[(..., *inner)] = x[(..., *real)]
     for axis, run in enumerate(box):
-        for margin in (range(inner[axis].start), range(inner[axis].stop, len(run))):
-            if not margin:
+        for margin in (slice(0, inner[axis].start), slice(inner[axis].stop, len(run))):
+            if margin.start == margin.stop:
                 continue
-            slab = [margin if other == axis else range(len(box[other])) for other in range(3)]
+            slab = [slice(None)] * 3
+            slab[axis] = margin
             if border == "zeros":
-                window(target, slab)[...] = 0
+                target[(..., *slab)] = 0
             else:
-                positions = [np.arange(part.start, part.stop) + box[i].start for i, part in enumerate(slab)]
-                window(target, slab)[...] = gather(x, positions, border)
+                runs = (whole[part] for whole, part in zip(box, slab, strict=True))
+                target[(..., *slab)] = gather(x, [np.arange(part.start, part.stop) for part in runs], border)
 
 
 def fold(problem: Convolution, padded: NDArray[Any], dx: NDArray[Any]) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpupool import dtypes
 from gpupool.problem import Axes, Axis, Pooling, ceil_div
 from gpupool.reference.blocks import blocks
-from gpupool.reference.sliding import SUM, Reducer, State, slide
+from gpupool.reference.sliding import SUM, Reducer, State, elementwise, slide
 from gpupool.views import Order, inverse, memory_order, window
 
 BLOCK_CELLS = 2**18
@@ -55,11 +55,14 @@ def divisors(problem: Pooling, axes: Axes, dtype: dtypes.DType) -> Any:
     """What each window's sum is divided by: a number, or an array that broadcasts over the spatial axes."""
     if problem.divisor:
         return dtype.type(problem.divisor)
-    counts = (
-        axis.counts(np.arange(axis.out), problem.count_padding) if axis.bins or axis.is_padded else [axis.kernel]
-        for axis in axes
-    )
-    return math.prod(along.astype(dtype) for along in np.ix_(*counts))
+    product: Any = 1
+    for axis, shape in zip(axes, ((-1, 1, 1), (-1, 1), (-1,)), strict=True):
+        overhangs = axis.stop(axis.out - 1) > axis.size + axis.after
+        if axis.bins or (overhangs if problem.count_padding else axis.is_padded):
+            product = product * axis.counts(np.arange(axis.out), problem.count_padding).astype(dtype).reshape(shape)
+        else:
+            product = product * dtype.type(axis.kernel)
+    return product
 
 
 class _Reduction:
@@ -72,7 +75,9 @@ class _Reduction:
         # NumPy compares 16-bit floats slowly, and float32 holds them exactly.
         self._dtype = dtypes.FLOAT32 if dtypes.is_float(result) and result.itemsize == 2 else result
         identity = np.nan if problem.omit else dtypes.neutral(self._dtype, problem.kind)
-        self._reducer = Reducer((identity, -1), self._join_located if located else self._join_extremes)
+        largest, smallest = (np.fmax, np.fmin) if problem.omit else (np.maximum, np.minimum)
+        extreme = elementwise(largest if problem.kind == "max" else smallest, identity)
+        self._reducer = Reducer((identity, -1), self._join_located) if located else extreme
 
     def reduce(self, cells: NDArray[Any], axes: Axes, origin: list[int]) -> State:
         """The state of every window of a block whose first cell is at `origin` of the plane."""
@@ -123,10 +128,6 @@ class _Reduction:
             valid = values == values
             return np.where(valid, values, 0), valid.astype(self._dtype)
         return (values,)
-
-    def _join_extremes(self, a: State, b: State) -> State:
-        largest, smallest = (np.fmax, np.fmin) if self._problem.omit else (np.maximum, np.minimum)
-        return ((largest if self._problem.kind == "max" else smallest)(a[0], b[0]),)
 
     def _join_located(self, a: State, b: State) -> State:
         """The first of equals and the last NaN win. Padding, at position -1, never does."""

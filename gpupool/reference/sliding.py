@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 
 from gpupool.problem import Axis, ceil_div
 
+_SHORTEST_BIN = 5
+_LONGEST_BIN = 256  # one running sum of more would lose digits
+
 # Arrays of one shape: the values, and their positions or counts if the reducer has any.
 State: TypeAlias = tuple[NDArray[Any], ...]
 
@@ -22,9 +25,14 @@ class Reducer(NamedTuple):
 
     identity: tuple[Any, ...]
     join: Callable[[State, State], State]
+    ufunc: np.ufunc | None = None  # if `join` is just this, on each array
 
 
-SUM = Reducer((0, 0), lambda a, b: tuple(map(np.add, a, b)))
+def elementwise(ufunc: np.ufunc, identity: Any) -> Reducer:
+    return Reducer((identity, identity), lambda a, b: tuple(map(ufunc, a, b)), ufunc)
+
+
+SUM = elementwise(np.add, 0)
 
 
 def slide(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
@@ -38,7 +46,27 @@ def slide(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
         cells, axis = _without_idle_taps(axis).part(range(axis.out))
         before = min(axis.before, axis.reach)
         state = _padded(_every(state, dim, cells.start, len(cells), 1), dim, before, axis.reach, reducer)
+    if reducer.ufunc and _are_bins(axis) and (reducer.ufunc is np.add or not _is_innermost(state[0], dim)):
+        covered = _every(state, dim, 0, axis.out * axis.kernel, 1)
+        return tuple(_reduce_bins(array, dim, axis.out, reducer.ufunc) for array in covered)
     return _halve(state, dim, axis.out, axis.kernel, axis.stride if axis.out > 1 else 0, axis.dilation, reducer)
+
+
+def _are_bins(axis: Axis) -> bool:
+    adjacent = axis.dilation == 1 and (axis.kernel == axis.stride or axis.out == 1)
+    return adjacent and _SHORTEST_BIN <= axis.kernel <= _LONGEST_BIN
+
+
+def _is_innermost(array: NDArray[Any], dim: int) -> bool:
+    return abs(array.strides[dim]) == array.itemsize
+
+
+def _reduce_bins(array: NDArray[Any], dim: int, out: int, ufunc: np.ufunc) -> Any:
+    """Windows that lie side by side take one pass."""
+    bins = array.reshape(*array.shape[:dim], out, -1, *array.shape[dim + 1 :])
+    if _is_innermost(array, dim):  # where `reduce` would start a loop for each window
+        return np.einsum(bins, range(bins.ndim), [axis for axis in range(bins.ndim) if axis != dim + 1])
+    return ufunc.reduce(bins, dim + 1)
 
 
 def _without_idle_taps(axis: Axis) -> Axis:
