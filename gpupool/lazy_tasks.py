@@ -14,7 +14,10 @@ from gpupool.backend import use_backend
 from gpupool.chunks import Box, Job, Piece
 from gpupool.cuda import device
 from gpupool.dispatch import run_in_memory
+from gpupool.operands import Layout
+from gpupool.operation import Operation
 from gpupool.partials import Outcome
+from gpupool.problem import Axis, Pooling
 from gpupool.views import Array, Shape, window
 
 
@@ -78,8 +81,16 @@ class Worker:
 
 
 def add(terms: list[Array]) -> Array:
-    with np.errstate(all="ignore"), _beside(terms[0]):
-        return functools.reduce(operator.add, terms)
+    first, count = terms[0], len(terms)
+    if not arrays.on_device(first):
+        with np.errstate(all="ignore"):
+            return functools.reduce(operator.add, terms)
+    # CuPy's own addition would flush subnormals to zero.
+    across = Pooling((Axis(), Axis(count, 1, count, count), Axis(first.size, first.size)), "sum")
+    with _beside(first):
+        rows = device.cupy().concatenate([term.reshape(1, 1, 1, 1, first.size) for term in terms], axis=3)
+        total, _ = run_in_memory(Operation(across, first.dtype, Layout()), rows)
+    return total.reshape(first.shape)
 
 
 def zeros_as(models: Sequence[Array], shape: Shape, dtype: dtypes.DType) -> Array:

@@ -49,6 +49,7 @@ class Executable:
         self._stretches = {buffer: _stretch(*given[:3]) for buffer, given in enumerate(signatures) if given}
         self._launches = _load(plan.launches, device_id)
         self._empty = device.cupy().ndarray
+        self._allocate = device.cupy().cuda.alloc
         self._current_device = device.cupy().cuda.runtime.getDevice
 
     def __call__(self, addresses: list[int]) -> list[DeviceArray | None]:
@@ -63,8 +64,8 @@ class Executable:
             results[position] = array if axes is None else array.transpose(axes)
         if self.plan.scratch_bytes:
             # The pool hands this memory on only to later work of the same stream, so it may be freed on return.
-            scratch = self._empty((self.plan.scratch_bytes,), np.uint8)
-            addresses.append(scratch.data.ptr)
+            scratch = self._allocate(self.plan.scratch_bytes)
+            addresses.append(scratch.ptr)
         self.launch(addresses)
         return results
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from gpupool import dtypes, reference
 from gpupool.backend import get_backend
@@ -52,6 +53,17 @@ def view_of(tensor: Tensor | None) -> View | None:
 
 def empty_as(view: View, device: torch.device | str) -> Tensor:
     return torch.empty_permuted(view.shape, memory_order(view), dtype=TORCH_DTYPES[view.dtype], device=device)
+
+
+def is_eager() -> bool:
+    """Whether nothing is recording, transforming or intercepting PyTorch's operators."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
 
 
 def uses_kernels(tensor: Tensor) -> bool:

@@ -9,20 +9,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
+from gpupool.cuda.executable import CACHED_CALLS
 from gpupool.torch import bridge, ops
 
 _DTYPE_NAMES = {own: numpy.name for numpy, own in bridge.TORCH_DTYPES.items()}
-
-
-def is_eager() -> bool:
-    """Whether nothing is recording, transforming or intercepting PyTorch's operators."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
+_spelled = functools.lru_cache(CACHED_CALLS)(ops.spell)
 
 
 def on_tensors(op: Any) -> Callable[..., Any]:
@@ -68,7 +59,7 @@ def _autocast(input: Tensor) -> Tensor:
 
 
 def _perform(options: tuple[Any, ...], input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
-    saves, ordinary = False, is_eager()
+    saves, ordinary = False, bridge.is_eager()
     for tensor in (input, weight, bias):
         if tensor is None:
             continue
@@ -76,14 +67,17 @@ def _perform(options: tuple[Any, ...], input: Tensor, weight: Tensor | None, bia
             raise TypeError(f"bias must be a tensor or None, but got {type(tensor).__name__}")
         saves = saves or (tensor.requires_grad and torch.is_grad_enabled())
         ordinary = ordinary and type(tensor) in (Tensor, Parameter) and not tensor.is_neg()
-    if ordinary and not saves and bridge.uses_kernels(input):
-        # PyTorch's dispatcher has nothing to do here, and going through it would take longer than the launch.
+    # In plain eager mode PyTorch's dispatcher has nothing to add, and going through it takes longer than the launch.
+    direct = ordinary and bridge.uses_kernels(input)
+    if direct and not saves:
         result, indices = bridge.run(ops.operation_of, options, (input, weight, bias))
+        return result if indices is None else (result, indices)
+    if direct:
+        result, indices, _, _ = ops.Direct.apply(input, weight, bias, _spelled(options), saves)
     else:
         _refuse_tangents(input, weight, bias)
-        result, indices = torch.ops.gpupool.forward(input, weight, bias, ops.spell(options), saves)[:2]
-        indices = indices if indices.dtype == torch.int64 else None
-    return result if indices is None else (result, indices)
+        result, indices, _, _ = torch.ops.gpupool.forward(input, weight, bias, ops.spell(options), saves)
+    return (result, indices) if indices.dtype == torch.int64 else result
 
 
 def _refuse_tangents(*tensors: Tensor | None) -> None:

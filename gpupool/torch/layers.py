@@ -19,7 +19,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def _is_ours(input: Any, rank: int) -> bool:
     """A batch of floats on a GPU, in a memory order that PyTorch's result would have too."""
-    if not (functional.is_eager() and type(input) is Tensor and bridge.uses_kernels(input)):
+    if not (bridge.is_eager() and type(input) is Tensor and bridge.uses_kernels(input)):
         return False
     if input.dim() != rank + 2 or input.dtype not in _FLOATS or device.unusable_reason():
         return False

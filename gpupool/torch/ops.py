@@ -25,6 +25,7 @@ from gpupool.problem import ACTIVATIONS, Pooling
 from gpupool.torch import bridge
 from gpupool.views import View
 
+_ACTIVATIONS = frozenset(ACTIVATIONS)
 _POOL_FIELDS = tuple(field.name for field in fields(Pool))
 
 torch.library.define(
@@ -139,7 +140,7 @@ def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     kept = _present(sums)
-    activated = any(option in ACTIVATIONS for option in _options(ctx.call))
+    activated = not _ACTIVATIONS.isdisjoint(_options(ctx.call))
     ctx.save_for_backward(input, weight, result if activated and kept is None else kept, _present(argmax))
 
 
@@ -148,8 +149,22 @@ def _pull_back(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, .
     if grad is None:
         return (None,) * 5
     bias = ctx.bias if needs[2] else (None, None)
-    gradients = torch.ops.gpupool.backward(grad, *ctx.saved_tensors, ctx.call, needs[0], needs[1], *bias)
+    direct = bridge.is_eager() and type(grad) is Tensor and not torch.is_grad_enabled() and not grad.is_neg()
+    backward: Any = _backward if direct else torch.ops.gpupool.backward
+    gradients = backward(grad, *ctx.saved_tensors, ctx.call, needs[0], needs[1], *bias)
     return *(gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)), None, None
+
+
+class Direct(torch.autograd.Function):
+    """The forward operator and its gradient, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = _forward(*inputs)
+        _save_forward(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_pull_back)  # type: ignore[assignment]
 
 
 def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

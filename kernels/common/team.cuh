@@ -14,7 +14,7 @@ struct Team {
     return u64(blockIdx.x) * (BLOCK / u32(lanes)) + within;
   }
 
-  // The merged state of the lanes, in lane 0. Every thread of the block calls it, once.
+  // The merged state of the lanes, in lane 0. Every thread of the block calls it, and a barrier parts two calls.
   template <class Reduce>
   DEVICE typename Reduce::State merge(typename Reduce::State state) const {
     __shared__ typename Reduce::State states[BLOCK];

@@ -37,7 +37,7 @@ def test_a_swapped_model_trains_as_the_original(backend, place, monkeypatch, mem
     swapped = gpt.accelerate(copy.deepcopy(original))
     x = torch.randn(2, 3, 12, 11, dtype=torch.float64, device=place).contiguous(memory_format=memory_format)
     assert_close(swapped(x), original(x))
-    assert ("gpupool" in swapped[0](x).grad_fn.name()) == (backend.name != "numpy")
+    assert (swapped[0](x).grad_fn.name() == "DirectBackward") == (backend.name != "numpy")
     assert swapped[:5](x).stride() == original[:5](x).stride()
     assert_close(*(torch.autograd.grad(model(x).square().sum(), model.parameters()) for model in (swapped, original)))
 
@@ -64,7 +64,7 @@ def test_a_swapped_model_can_be_pickled_and_traced():
 
 def test_small_work_stays_with_pytorch(place):
     layer = gpt.accelerate(nn.Conv2d(3, 8, 3).to(place))
-    assert "gpupool" not in layer(torch.ones(1, 3, 8, 8, device=place)).grad_fn.name()
+    assert layer(torch.ones(1, 3, 8, 8, device=place)).grad_fn.name() == "ConvolutionBackward0"
 
 
 def test_wide_half_precision_channels_last_layers_stay_with_cudnn():

@@ -1,14 +1,24 @@
-"""Plans conv_general.cu, which takes every convolution that has no pool."""
+"""Plans conv_general.cu, which takes every convolution, and a pool too where that saves a small call a launch."""
 
-from gpupool.cuda.plan.launch import Context, Launch, constants, flatten, type_name
+from gpupool.cuda.plan.launch import Context, Launch, constants, enumerator, flatten, type_name
 from gpupool.cuda.plan.steps import C, ConvStep
-from gpupool.cuda.plan.team import THREADS, shares, team_of, wanted_workers
+from gpupool.cuda.plan.team import THREADS, is_small, shares, team_of, wanted_workers
 from gpupool.cuda.plan.transform import activation_code
-from gpupool.problem import BORDERS
+from gpupool.problem import BORDERS, Axis, Pooling
+
+_MOST_POOL_TAPS = 9  # a team takes them one after another
+
+
+def fuses(step: ConvStep) -> bool:
+    pool = step.problem.pool
+    assert pool
+    terms = step.y.size * pool.taps * step.group_channels * step.problem.taps
+    return pool.taps <= _MOST_POOL_TAPS and is_small(terms, step.y.size * pool.taps)
 
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
     problem, x, y = step.problem, step.x, step.y
+    pool = problem.pool or Pooling(tuple(Axis(out, out) for out in problem.outs), "sum")
     team = team_of(wanted_workers(y.size, step.group_channels * problem.taps, context.gpu))
     return [
         Launch(
@@ -19,6 +29,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
                 OUTPUT=type_name(y.dtype),
                 VALUE=type_name(step.accumulator),
                 INTERPOLATE=problem.interpolate,
+                POOL_KIND=f"Reduction::{enumerator(problem.pool and pool.kind)}",
                 THREADS=THREADS,
             ),
             (team.blocks(y.size),),
@@ -29,7 +40,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
                 (y.size, y.shape[C], step.group_filters, step.group_channels, step.channels_last),
                 (BORDERS.index(problem.border), activation_code(problem.activation)),
                 shares(team.lanes, step.weight.shape[2:]),
-                problem.axes,
+                (problem.axes, pool.axes, pool.count_padding, pool.divisor or 0),
                 (x.steps, step.weight.steps, step.bias.steps if step.bias else 0, y.steps),
             ),
             summary=f"general kernel, {team.lanes} threads to a window",

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from gpupool.cuda.plan import fold, kernels, tidy, transform
+from gpupool.cuda.plan import conv_general, fold, kernels, tidy, transform
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Context, Declined, Launch, round_up
 from gpupool.cuda.plan.steps import ConvStep, PoolStep, UnpoolStep, WeightGradientStep
+from gpupool.cuda.plan.team import is_small
 from gpupool.cuda.plan.tidy import Step
 from gpupool.dtypes import UINT8, DType
 from gpupool.engine import Task
@@ -17,9 +18,6 @@ from gpupool.problem import Convolution, Pooling
 from gpupool.views import Order, View, memory_order
 
 _SCRATCH_ALIGNMENT = 256
-# About 4 µs of a general kernel on an H100. Below that a compile for the problem at hand cannot repay itself.
-_SMALL_TERMS = 4_000_000
-_TERMS_OF_AN_OUTPUT = 12
 
 
 _forced_tiles: Mapping[str, Mapping[str, Any]] = {}
@@ -64,7 +62,7 @@ class Planner:
 
     def convolve(self, problem: Convolution, x: View, weight: View, bias: View | None, y: View) -> None:
         step = ConvStep(problem, x, weight, bias, y)
-        if problem.pool is None:
+        if problem.pool is None or (not problem.pool.omit and conv_general.fuses(step)):
             self._place(step, kernels.CONVOLUTION)
         elif problem.pool.omit or not self._place_tiled(step, kernels.CONVOLUTION):
             unpooled = self.empty((*y.shape[:2], *problem.outs), y.dtype, memory_order(y, memory_order(x)))
@@ -109,7 +107,7 @@ class Planner:
 
     def _place_tiled(self, step: Step, candidates: Sequence[ModuleType]) -> bool:
         forced = [kernel for kernel in candidates if kernels.name(kernel) in _forced_tiles]
-        if not forced and step.terms + _TERMS_OF_AN_OUTPUT * tidy.target(step).size < _SMALL_TERMS:
+        if not forced and is_small(step.terms, tidy.target(step).size):
             self._declined.append("the tiled kernels: the problem is too small to repay a compile of its own")
             return False
         before, tidied, after = tidy.tidy(step, self.empty)

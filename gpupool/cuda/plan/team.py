@@ -10,6 +10,13 @@ from gpupool.problem import ceil_div
 THREADS = 256
 TERMS_OF_A_THREAD = 8  # fewer would not repay a thread's set-up
 _MOST_TERMS_OF_A_THREAD = 1024  # more would lose digits in one running sum
+# About 4 µs of a general kernel on an H100. Below that a compile for the problem at hand cannot repay itself.
+_SMALL_TERMS = 4_000_000
+_TERMS_OF_AN_OUTPUT = 12
+
+
+def is_small(terms: int, outputs: int) -> bool:
+    return terms + _TERMS_OF_AN_OUTPUT * outputs < _SMALL_TERMS
 
 
 class Team(NamedTuple):
