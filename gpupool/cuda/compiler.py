@@ -38,9 +38,11 @@ def cache_folder() -> Path:
     >>> cache_folder().is_absolute()
     True
     """
+    if chosen := os.environ.get("GPUPOOL_CACHE_DIR"):
+        return Path(chosen).absolute()
     import platformdirs
 
-    return Path(os.environ.get("GPUPOOL_CACHE_DIR") or platformdirs.user_cache_dir("gpupool")).absolute()
+    return Path(platformdirs.user_cache_dir("gpupool"))
 
 
 @functools.cache

@@ -1,0 +1,45 @@
+"""The wheel runs outside the checkout, and the manual's examples run as they are written."""
+
+import doctest
+import inspect
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import gpupool as gp
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_finds_its_kernels_and_workloads(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    zipfile.ZipFile(wheel).extractall(site)
+    code = """
+import gpupool
+from gpupool.bench import workloads
+from gpupool.cuda import compiler
+compiler.build("common/epilogue.cuh", (), "sm_80")
+print(compiler.KERNELS, len(workloads.load()), gpupool.max_pool1d([1, 2], 2), sep="|")
+"""
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
+    assert printed.strip().split("|") == [str(site / "gpupool" / "kernels"), "69", "[2]"]
+    assert (site / "gpupool" / "py.typed").exists()
+
+
+def test_every_public_name_has_an_example():
+    public = [getattr(module, name) for module in (gp, gp.torch) for name in module.__all__]
+    assert not [item for item in [*public, gp.plot.grids, gp.plot.feature_maps] if ">>>" not in inspect.getdoc(item)]
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_manuals_examples(page):
+    text = page.read_text().replace("\n```", "\n\n```")  # a blank line ends an example's output
+    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(examples).failed == 0
