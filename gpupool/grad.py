@@ -29,7 +29,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     operation, given = call.operation, call[1:4]
     backward = Backward(operation, *(None if a is None else Blueprint.of(a, operation.dtype) for a in given))
     worker = _worker(call)
-    run = reference.run if worker is None else executable.run
+    run: Callable[..., tuple[Any, ...]] = reference.run if worker is None else executable.run
 
     x, weight, bias = (_moved(*pair, worker) for pair in zip(given, ("input", "weight", "bias"), strict=True))
     result, indices, *saved = run(Forward(operation), x, weight, bias)

@@ -112,7 +112,9 @@ def _load(launches: Sequence[Launch], device_id: int) -> list[_Bound]:
     target = device.describe(device_id).target
     variants = list(dict.fromkeys((launch.source, launch.constants) for launch in launches))
     with ThreadPoolExecutor() as compilers:
-        cubins = dict(zip(variants, compilers.map(lambda v: compiler.cubin_path(*v, target), variants), strict=True))
+        cubins = dict(
+            zip(variants, compilers.map(lambda v: compiler.cubin_path(v[0], v[1], target), variants), strict=True)
+        )
     with device.selected(device_id), _lock:
         return [
             _Bound(

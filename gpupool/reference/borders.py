@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from gpupool import dtypes
 from gpupool.problem import Convolution, border_cells
+from gpupool.views import Array
 
 
-def gather(x: NDArray[Any], positions: Sequence[NDArray[np.int64]], border: str) -> NDArray[Any]:
+def gather(x: Array, positions: Sequence[NDArray[np.int64]], border: str) -> NDArray[Any]:
     """The cells at every combination of `positions` on x's three spatial axes, which `border` extends."""
     cells = np.ix_(*(border_cells(along, size, border) for along, size in zip(positions, x.shape[-3:], strict=True)))
     gathered: NDArray[Any] = x[(..., *cells)]
@@ -18,7 +19,7 @@ def gather(x: NDArray[Any], positions: Sequence[NDArray[np.int64]], border: str)
     return gathered
 
 
-def copy_box(x: NDArray[Any], box: Sequence[range], border: str, target: NDArray[Any]) -> None:
+def copy_box(x: Array, box: Sequence[range], border: str, target: Array) -> None:
     """As `gather` for runs of positions, but the real cells move as one slice, which is several times faster."""
     real, inner = [], []
     for run, size in zip(box, x.shape[-3:], strict=True):

@@ -76,12 +76,12 @@ def _forward_task(settings: tuple[str, bool], *views: View | None) -> Task:
     return Forward(operation, guards_result=True)
 
 
-def _backward_task(settings: tuple[Any, ...], grad: View, input: View, weight: View | None, *saved: Any) -> Backward:
+def _backward_task(settings: tuple[Any, ...], grad: Any, input: Any, weight: Any, *saved: Any) -> Backward:
     call, of_input, of_weight, bias_shape, bias_dtype = settings
     operation = operation_of(_options(call), input, weight)
     bias = None if bias_shape is None else View.dense(0, bridge.numpy_dtype(bias_dtype), bias_shape)
     wanted = (input if of_input else None, weight if of_weight else None, bias)
-    return Backward(operation, *(view and Blueprint.of(view, operation.dtype) for view in wanted))
+    return Backward(operation, *(Blueprint.of(view, operation.dtype) if view else None for view in wanted))
 
 
 def _filled(results: list[Any], count: int, like: Tensor) -> tuple[Tensor, ...]:
@@ -164,7 +164,7 @@ class Direct(torch.autograd.Function):
         _save_forward(ctx, inputs, output)
         return output
 
-    backward = staticmethod(_pull_back)  # type: ignore[assignment]
+    backward = staticmethod(_pull_back)
 
 
 def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

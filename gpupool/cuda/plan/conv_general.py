@@ -1,7 +1,7 @@
 """Plans conv_general.cu, which takes every convolution, and a pool too where that saves a small call a launch."""
 
-from gpupool.cuda.plan.launch import Context, Launch, constants, enumerator, flatten, type_name
-from gpupool.cuda.plan.steps import C, ConvStep
+from gpupool.cuda.plan.launch import Context, Launch, constants, flatten, type_name
+from gpupool.cuda.plan.steps import C, ConvStep, reduction_constant
 from gpupool.cuda.plan.team import THREADS, is_small, shares, team_of, wanted_workers
 from gpupool.cuda.plan.transform import activation_code
 from gpupool.problem import BORDERS, Axis, Pooling
@@ -29,7 +29,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
                 OUTPUT=type_name(y.dtype),
                 VALUE=type_name(step.accumulator),
                 INTERPOLATE=problem.interpolate,
-                POOL_KIND=f"Reduction::{enumerator(problem.pool and pool.kind)}",
+                POOL_KIND=reduction_constant(problem.pool),
                 THREADS=THREADS,
             ),
             (team.blocks(y.size),),

@@ -54,7 +54,7 @@ class PoolStep:
             VALUE=f"Comparable<{type_name(source)}>"
             if self.problem.selects
             else type_name(dtypes.accumulator(source, result)),
-            KIND=f"Reduction::{enumerator(self.problem.kind)}",
+            KIND=reduction_constant(self.problem),
             OMIT=self.problem.omit,
             INDICES=indices_constant(self.indices),
         )
@@ -74,6 +74,10 @@ class UnpoolStep:
     @property
     def terms(self) -> int:
         return self.dy.size * self.problem.taps
+
+
+def reduction_constant(pooling: Pooling | None) -> str:
+    return f"Reduction::{enumerator(pooling.kind if pooling else None)}"
 
 
 def indices_constant(indices: View | None) -> str:
@@ -134,11 +138,10 @@ class ConvStep(_Filtering):
 
     def epilogue_constants(self) -> Constants:
         """What `Epilogue` in epilogue.cuh is chosen by."""
-        pool = self.problem.pool
         return constants(
             HAS_BIAS=self.bias is not None,
             ACTIVATION=f"Activation::{enumerator(self.problem.activation)}",
-            POOL_KIND=f"Reduction::{enumerator(pool and pool.kind)}",
+            POOL_KIND=reduction_constant(self.problem.pool),
         )
 
     def suits_tensor_cores(self, gpu: Gpu) -> bool:

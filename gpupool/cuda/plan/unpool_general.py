@@ -1,8 +1,8 @@
 """Plans unpool_general.cu, which takes every gradient of pooling."""
 
 from gpupool import dtypes
-from gpupool.cuda.plan.launch import Context, Launch, constants, enumerator, flatten, type_name
-from gpupool.cuda.plan.steps import C, UnpoolStep, indices_constant
+from gpupool.cuda.plan.launch import Context, Launch, constants, flatten, type_name
+from gpupool.cuda.plan.steps import C, UnpoolStep, indices_constant, reduction_constant
 from gpupool.cuda.plan.team import THREADS
 from gpupool.problem import ceil_div
 
@@ -17,7 +17,7 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
             constants(
                 ELEMENT=type_name(dx.dtype),
                 VALUE=type_name(dtypes.accumulator(dy.dtype, dx.dtype)),
-                KIND=f"Reduction::{enumerator(problem.kind)}",
+                KIND=reduction_constant(problem),
                 INDICES=indices_constant(step.indices),
                 THREADS=THREADS,
             ),
