@@ -24,32 +24,57 @@ DEVICE Term first_term_of_pass(u32 pass) {
   return first;
 }
 
-DEVICE void add_pass(Sums& sums, const Input& input, const Origin& origin, WeightVector* weights, int lane, Term pass) {
-  constexpr int UNROLLED_STEPS = UNROLL, LAST_TAPS = KERNEL_W % STEP_W;
-#pragma unroll UNROLLED_STEPS
-  for (int line = 0; line < CHANNEL_STEPS * PASS_D * ROW_STEPS; ++line) {
-    u32 rest = line;
-    Term step = {};
-    step.h = take_digit(rest, ROW_STEPS) * STEP_H;
-    step.d = take_digit(rest, PASS_D);
-    step.channel = rest * STEP_CHANNELS;
-    if (!(pass + step).exists()) continue;
-    if (SKIPS_ROWS && !locate(input.geometry.h, origin.h, Index(step.h) * DILATION_H).real) continue;
+// The taps of a pass along an axis. The last pass may have fewer.
+template <int KERNEL, int PASS>
+DEVICE int taps_of_pass(int first) {
+  return KERNEL % PASS ? least(PASS, KERNEL - first) : PASS;
+}
 
-    const int taps = KERNEL_W % PASS_W ? least(PASS_W, KERNEL_W - pass.w) : PASS_W;
-    int index = line * COLUMN_STEPS;
-    constexpr int UNROLLED_COLUMNS = STEP_W == 1 && COLUMN_STEPS <= UNROLL ? COLUMN_STEPS : 1;
-#pragma unroll UNROLLED_COLUMNS
-    for (; step.w + STEP_W <= taps; step.w += STEP_W) {
-      sums.add_step<STEP_W>(input.cells(origin, step), StepWeights(weights, index++, lane));
-    }
-    // A shorter step, since a zero weight would carry a NaN in from outside the window.
-    if constexpr (LAST_TAPS > 0) {
-      if (step.w < taps) sums.add_step<LAST_TAPS>(input.cells(origin, step), StepWeights(weights, index, lane));
+// Adds one pass. Where steps do not divide the window the last is shorter, since a zero weight would carry a NaN in
+// from outside it. UNROLL steps of the innermost loop that has several are unrolled together.
+struct PassAdder {
+  Sums& sums;
+  const Input& input;
+  const Origin& origin;
+  StepWeights weights;
+  Term pass;
+
+  DEVICE void add_planes() {
+    constexpr int TOGETHER = ROW_STEPS * COLUMN_STEPS == 1 ? UNROLL : 1;
+#pragma unroll TOGETHER
+    for (int plane = 0; plane < CHANNEL_STEPS * PASS_D; ++plane) {
+      const Term step = {plane / PASS_D * STEP_CHANNELS, plane % PASS_D, 0, 0};
+      if ((pass + step).exists()) add_rows(step, plane * ROW_STEPS);
     }
   }
-}
-static_assert(!SKIPS_ROWS || PATCH_ROWS == 1);
+
+  DEVICE void add_rows(Term step, int line) {
+    constexpr int TOGETHER = COLUMN_STEPS == 1 ? UNROLL : 1;
+    const int taps = taps_of_pass<KERNEL_H, PASS_H>(pass.h);
+#pragma unroll TOGETHER
+    for (; step.h + STEP_H <= taps; step.h += STEP_H, ++line) {
+      if (!SKIPS_ROWS || origin.row(input.geometry, Index(step.h) * DILATION_H).real) add_columns<STEP_H>(step, line);
+    }
+    if constexpr (KERNEL_H % STEP_H > 0) {
+      if (step.h < taps) add_columns<KERNEL_H % STEP_H>(step, line);
+    }
+  }
+
+  template <int ROW_TAPS>
+  DEVICE void add_columns(Term step, int line) {
+    constexpr int TOGETHER = UNROLL;
+    const int taps = taps_of_pass<KERNEL_W, PASS_W>(pass.w);
+    int index = line * COLUMN_STEPS;
+#pragma unroll TOGETHER
+    for (; step.w + STEP_W <= taps; step.w += STEP_W, ++index) {
+      sums.add_step<ROW_TAPS, STEP_W>(input.cells(origin, step), weights.after(index));
+    }
+    if constexpr (KERNEL_W % STEP_W > 0) {
+      if (step.w < taps) sums.add_step<ROW_TAPS, KERNEL_W % STEP_W>(input.cells(origin, step), weights.after(index));
+    }
+  }
+};
+static_assert(!SKIPS_ROWS || (SUMS_H == 1 && STEP_H == 1));
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     convolve_directly(const INPUT* __restrict__ x, const OUTPUT* __restrict__ weight, const OUTPUT* __restrict__ bias,
@@ -75,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       if (!active) continue;
 
       const Origin origin(x, sizes.x_sample, geometry, work.thread(), pool_tap, pass);
-      add_pass(sums, input, origin, weights, work.lane, pass);
+      PassAdder{sums, input, origin, {weights + work.lane}, pass}.add_planes();
     }
     results.add(sums, pool_tap);
   }

@@ -14,11 +14,18 @@ union Vector {
 
   DEVICE static Vector zeros() { return {}; }
   DEVICE static Vector load(const Element* from) { return {*reinterpret_cast<const Bits<BYTES>*>(from)}; }
-  // Zeros unless `real`. The choice is made on the raw words, which keeps 16-bit cells packed until they are used.
+  // From global memory that the kernel does not write, or zeros unless `real`. The choice is made on whole words,
+  // which keeps narrow cells packed until they are used.
   DEVICE static Vector load_if(bool real, const Element* from) {
-    Bits<BYTES> loaded = {};
-    if (real) loaded = *reinterpret_cast<const Bits<BYTES>*>(from);
-    return {loaded};
+    if constexpr (sizeof(Element) < 4 && BYTES <= 4) {
+      Vector vector;
+      vector.words[0] = ptx::load_word_if<BYTES>(real, from);
+      return vector;
+    } else {
+      Bits<BYTES> loaded = {};
+      if (real) loaded = *reinterpret_cast<const Bits<BYTES>*>(from);
+      return {loaded};
+    }
   }
   DEVICE void store(Element* to) const { *reinterpret_cast<Bits<BYTES>*>(to) = bits; }
   DEVICE void store_global(Element* to) const { ptx::store_global(reinterpret_cast<Bits<BYTES>*>(to), bits); }
@@ -44,6 +51,8 @@ union Vector {
   DEVICE Value get(int i) const {
     if constexpr (is_same<Element, bf16> && COUNT > 1) {
       return convert<Value>(__uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16));
+    } else if constexpr (is_same<Element, f16> && COUNT > 1) {
+      return convert<Value>(f16{u16(words[i / 2] >> i % 2 * 16)});
     } else if constexpr (is_same<Element, u8> && COUNT >= 4) {
       return convert<Value>(int(__byte_perm(words[i / 4], 0, 0x4440 + i % 4)));
     } else {

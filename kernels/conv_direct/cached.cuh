@@ -20,7 +20,7 @@ struct StepCells {
         step(step),
         plane(locate(geometry.d, origin.d, Index(step.d) * DILATION_D)) {}
 
-  DEVICE Spot row(int index) const { return locate(geometry.h, origin.h, Index(step.h) * DILATION_H + index); }
+  DEVICE Spot row(int index) const { return origin.row(geometry, Index(step.h) * DILATION_H + index); }
 
   DEVICE Spot column(LinePlace place) const {
     const Spot pixel = locate(geometry.w, origin.w, Index(step.w) * DILATION_W + place.pixel);

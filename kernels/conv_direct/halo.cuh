@@ -78,7 +78,7 @@ struct HaloCopy {
 
   template <int COUNT>
   DEVICE void copy_rows(CELL* to, const INPUT* top, bool real, u32 hand) const {
-    const auto locate_row = [&](u32 row) { return locate(geometry.h, origin.h, TRIMMED_ROWS + int(row)); };
+    const auto locate_row = [&](u32 row) { return origin.row(geometry, TRIMMED_ROWS + int(row)); };
     if constexpr (is_same<CELL, INPUT> && COUNT * sizeof(INPUT) >= 4) {
       Rows::each(hand, [&](u32 row) {
         const Spot h = locate_row(row);

@@ -36,11 +36,13 @@ struct Origin {
 
   DEVICE Origin(const INPUT* x, i64 sample_step, const Geometry& geometry, Corner at, int pool_tap, Term pass)
       : d((at.d * POOL_STRIDE_D + pool_tap) * STRIDE_D - geometry.d.before + Index(pass.d) * DILATION_D),
-        h(at.h * ADVANCE_H - geometry.h.before + Index(pass.h) * DILATION_H),
+        h(at.row() * ADVANCE_H - geometry.h.before + Index(pass.h) * (DILATION_H * ROW_PHASES)),
         w(at.w * ADVANCE_W - geometry.w.before + Index(pass.w) * DILATION_W),
         address(advanced(advanced(x, at.sample * sample_step),
                          Index(at.group * GROUP_CHANNELS + pass.channel) * geometry.x_channel + d * geometry.d.x_step +
                              h * geometry.h.x_step + w * geometry.w.x_step)) {}
+
+  DEVICE Spot row(const Geometry& geometry, Index index) const { return locate(geometry.h, h, index * ROW_PHASES); }
 };
 
 // The channels of a pixel that a thread reads in one step. LOAD of them, or of several pixels, come in one access.

@@ -48,13 +48,14 @@ struct Results {
     Value sum = sums.sum[y][x][output];
     if constexpr (INTERPOLATE) sum = interpolated(sum, sums.valid_weight[y][x][output], sums.total_weight[output]);
     const Value cell = Finish::enter(sum, bias[output]);
+    if (!POOL_PADDED) return cell;
     const auto is_inside = [](const Extent<Index>& axis, Index position) {
-      return position >= 0 && position < axis.sums;
+      return Unsigned(position) < Unsigned(axis.sums);
     };
-    const bool real = !POOL_PADDED || (is_inside(geometry.d, at.d * POOL_STRIDE_D - POOL_BEFORE_D + d) &&
-                                       is_inside(geometry.h, at.h * POOL_STRIDE_H - POOL_BEFORE_H + y) &&
-                                       is_inside(geometry.w, at.w * POOL_STRIDE_W - POOL_BEFORE_W + x));
-    return real ? cell : Finish::Reduce::identity();
+    const bool in_depth = is_inside(geometry.d, at.d * POOL_STRIDE_D - POOL_BEFORE_D + d);
+    const bool in_height = is_inside(geometry.h, at.row() * POOL_STRIDE_H - POOL_BEFORE_H + y * ROW_PHASES);
+    const bool in_width = is_inside(geometry.w, at.w * POOL_STRIDE_W - POOL_BEFORE_W + x);
+    return in_depth & in_height & in_width ? cell : Finish::Reduce::identity();
   }
 
   DEVICE Value result(int y, int x, int output) const {
@@ -62,7 +63,7 @@ struct Results {
       const Axis d = {geometry.d.sums, 0, POOL_D, POOL_STRIDE_D, 1, POOL_BEFORE_D, POOL_AFTER_D};
       const Axis h = {geometry.h.sums, 0, POOL_H, POOL_STRIDE_H, 1, POOL_BEFORE_H, POOL_AFTER_H};
       const Axis w = {geometry.w.sums, 0, POOL_W, POOL_STRIDE_W, 1, POOL_BEFORE_W, POOL_AFTER_W};
-      const i64 divisor = divisor_of(d.window(at.d), h.window(at.h + y), w.window(at.w + x), COUNT_PADDING, DIVISOR);
+      const i64 divisor = divisor_of(d.window(at.d), h.window(at.row(y)), w.window(at.w + x), COUNT_PADDING, DIVISOR);
       return Finish::leave(pooled[y][x][output], bias[output], divisor);
     } else if constexpr (POOL_KIND == Reduction::Avg && (FIXED_DIVISOR & (FIXED_DIVISOR - 1)) == 0) {
       return pooled[y][x][output] * (Value(1) / FIXED_DIVISOR);  // exact, so it needs no correction
@@ -76,10 +77,10 @@ struct Results {
     constexpr int INTERLEAVED = CHANNELS_LAST ? TILE_OUTPUTS : 1;
     static_assert(TILE_W * INTERLEAVED % STORE == 0);
     OUTPUT* corner = advanced(sample, first_channel() * geometry.y_channel + at.d * geometry.d.y_step +
-                                          at.h * geometry.h.y_step + at.w * geometry.w.y_step);
+                                          at.row() * geometry.h.y_step + at.w * geometry.w.y_step);
     UNROLLED_FOR(plane, TILE_OUTPUTS / INTERLEAVED) {
       UNROLLED_FOR(y, TILE_H) {
-        OUTPUT* line = advanced(corner, plane * geometry.y_channel + y * geometry.h.y_step);
+        OUTPUT* line = advanced(corner, plane * geometry.y_channel + y * (ROW_PHASES * geometry.h.y_step));
         UNROLLED_FOR(vector, TILE_W * INTERLEAVED / STORE) {
           const auto column = [&](int i) { return (vector * STORE + i) / INTERLEAVED; };
           const auto output = [&](int i) { return plane + (vector * STORE + i) % INTERLEAVED; };
@@ -99,9 +100,9 @@ struct Results {
 
   DEVICE bool exists(int y, int x, int output) const {
     constexpr i64 ROWS = FIXED.axes[1].results, COLUMNS = FIXED.axes[2].results;
-    constexpr bool ALL_ROWS = ROWS != RUN_TIME && ROWS % TILE_H == 0;
+    constexpr bool ALL_ROWS = ROWS != RUN_TIME && ROWS % (TILE_H * ROW_PHASES) == 0;
     constexpr bool ALL_COLUMNS = COLUMNS != RUN_TIME && COLUMNS % TILE_W == 0;
-    return (ALL_ROWS || y == 0 || at.h + y < geometry.h.results) &&
+    return (ALL_ROWS || y == 0 || at.row(y) < geometry.h.results) &&
            (ALL_COLUMNS || x == 0 || at.w + x < geometry.w.results) &&
            (GROUP_FILTERS % TILE_FILTERS == 0 || at.filter + output < GROUP_FILTERS);
   }

@@ -3,23 +3,22 @@
 #include "conv_direct/input.cuh"
 #include "conv_direct/weights.cuh"
 
-constexpr int PATCH_ROWS = (SUMS_H - 1) * STRIDE_H + (STEP_H - 1) * DILATION_H + 1;
-
-// The cells under a step of COLUMN_TAPS x STEP_H taps, each read and converted once.
-template <int COLUMN_TAPS, class Source>
+// The cells under a step of ROW_TAPS x COLUMN_TAPS taps, each read and converted once.
+template <int ROW_TAPS, int COLUMN_TAPS, class Source>
 struct Patch {
+  static constexpr int ROWS = (SUMS_H - 1) * STRIDE_H + (ROW_TAPS - 1) * DILATION_H + 1;
   static constexpr int COLUMNS = (SUMS_W - 1) * STRIDE_W + (COLUMN_TAPS - 1) * DILATION_W + 1;
   static constexpr int VECTORS = ceil_div(Source::SKIP + COLUMNS * PATCH_CHANNELS, LOAD);
 
-  Value cells[PATCH_ROWS][VECTORS * LOAD];
+  Value cells[ROWS][VECTORS * LOAD];
 
   DEVICE explicit Patch(const Source& source) {
     const auto place = [](int vector) { return line_place<PATCH_CHANNELS, Source::SKIP>(vector * LOAD); };
     // Borders branch, so they are all worked out before the first load.
-    decltype(source.row(0)) rows[PATCH_ROWS], columns[VECTORS];
-    UNROLLED_FOR(row, PATCH_ROWS) rows[row] = source.row(row);
+    decltype(source.row(0)) rows[ROWS], columns[VECTORS];
+    UNROLLED_FOR(row, ROWS) rows[row] = source.row(row);
     UNROLLED_FOR(vector, VECTORS) columns[vector] = source.column(place(vector));
-    UNROLLED_FOR(row, PATCH_ROWS) {
+    UNROLLED_FOR(row, ROWS) {
       UNROLLED_FOR(vector, VECTORS) {
         if (is_padding_row(row) || is_padding_column(place(vector).pixel)) continue;
         const auto loaded = source.load(rows[row], columns[vector]);
@@ -52,19 +51,19 @@ struct Sums {
 
   // Either order adds each sum's terms row by row. They differ in what stays in registers: by tap the whole patch, and
   // by input row the weights of every window row.
-  template <int COLUMN_TAPS, class Source>
+  template <int ROW_TAPS, int COLUMN_TAPS, class Source>
   DEVICE void add_step(const Source& source, StepWeights weights) {
-    const Patch<COLUMN_TAPS, Source> patch(source);
-    if constexpr (BY_TAP) {
-      UNROLLED_FOR(tap, STEP_H * COLUMN_TAPS) {
+    const Patch<ROW_TAPS, COLUMN_TAPS, Source> patch(source);
+    if constexpr (BY_TAP || SUMS_H == 1) {
+      UNROLLED_FOR(tap, ROW_TAPS * COLUMN_TAPS) {
         UNROLLED_FOR(y, SUMS_H) add_tap(patch, weights, y, tap / COLUMN_TAPS, tap % COLUMN_TAPS);
       }
     } else {
-      UNROLLED_FOR(row, PATCH_ROWS) {
-        UNROLLED_FOR(tap_row, STEP_H) {
-          const int top = row - tap_row * DILATION_H;
-          if (top < 0 || top % STRIDE_H || top / STRIDE_H >= SUMS_H) continue;
-          UNROLLED_FOR(tap_column, COLUMN_TAPS) add_tap(patch, weights, top / STRIDE_H, tap_row, tap_column);
+      UNROLLED_FOR(row, patch.ROWS) {
+        UNROLLED_FOR(y, SUMS_H) {
+          const int below = row - y * STRIDE_H;
+          if (below < 0 || below % DILATION_H || below / DILATION_H >= ROW_TAPS) continue;
+          UNROLLED_FOR(tap_column, COLUMN_TAPS) add_tap(patch, weights, y, below / DILATION_H, tap_column);
         }
       }
     }

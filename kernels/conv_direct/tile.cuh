@@ -76,10 +76,14 @@ DEVICE bool filter_exists(int group, int filter) {
 constexpr int SUMS_H = (TILE_H - 1) * POOL_STRIDE_H + POOL_H, SUMS_W = (TILE_W - 1) * POOL_STRIDE_W + POOL_W;
 constexpr int ADVANCE_H = POOL_STRIDE_H * STRIDE_H, ADVANCE_W = POOL_STRIDE_W * STRIDE_W;
 
-constexpr int CHANNEL_STEPS = PASS_CHANNELS / STEP_CHANNELS, ROW_STEPS = PASS_H / STEP_H;
+constexpr int CHANNEL_STEPS = PASS_CHANNELS / STEP_CHANNELS, ROW_STEPS = ceil_div(PASS_H, STEP_H);
 constexpr int COLUMN_STEPS = ceil_div(PASS_W, STEP_W);
-static_assert(PASS_CHANNELS % STEP_CHANNELS == 0 && PASS_H % STEP_H == 0 && KERNEL_H % STEP_H == 0);
-static_assert(PASS_W == KERNEL_W || PASS_W % STEP_W == 0);
+static_assert(PASS_CHANNELS % STEP_CHANNELS == 0);
+static_assert((PASS_H == KERNEL_H || PASS_H % STEP_H == 0) && (PASS_W == KERNEL_W || PASS_W % STEP_W == 0));
+
+// A row dilation becomes ROW_PHASES interleaved problems without one, so that a tile's rows still share their cells.
+// Rows of tiles, of patches and of the halo then count within one phase.
+static_assert(ROW_PHASES == 1 || (DILATION_H == 1 && ADVANCE_H == 1 && POOL_H == 1 && !WHOLE_H));
 
 // Where one tile spans a whole axis, it is known which of its cells are padding. They are never loaded or multiplied.
 constexpr i64 TOP = FIXED.axes[1].before, HEIGHT = FIXED.axes[1].cells;
@@ -108,10 +112,13 @@ struct Term {
 struct Corner {
   u32 sample;
   Index d, h, w;
-  int group, filter;
+  int phase, group, filter;
+
+  DEVICE Index row(int below = 0) const { return phase + (h + below) * ROW_PHASES; }
 
   DEVICE Corner operator+(Corner other) const {
-    return {sample + other.sample, d + other.d, h + other.h, w + other.w, group + other.group, filter + other.filter};
+    return {sample + other.sample, d + other.d,         h + other.h,          w + other.w,
+            phase + other.phase,   group + other.group, filter + other.filter};
   }
 };
 
@@ -126,7 +133,7 @@ struct Work {
     block.filter = take_digit(block_index, ceil_div(GROUP_FILTERS, BLOCK_FILTERS)) * BLOCK_FILTERS;
     block.group = take_digit(block_index, ceil_div(GROUPS, BLOCK_GROUPS)) * BLOCK_GROUPS;
     const u32 across = WHOLE_W ? 1 : ceil_div(Unsigned(geometry.w.results), BLOCK_W * TILE_W);
-    const u32 down = WHOLE_H ? 1 : ceil_div(Unsigned(geometry.h.results), BLOCK_H * TILE_H);
+    const u32 down = WHOLE_H ? 1 : ceil_div(Unsigned(geometry.h.results), BLOCK_H * TILE_H * ROW_PHASES);
 
     u32 tile = STAGED ? threadIdx.x : block_index * THREADS + threadIdx.x;
     lane = take_digit(tile, LANES);
@@ -138,11 +145,13 @@ struct Work {
       within.sample = BLOCK_SAMPLES == 1 ? 0 : tile;
       block.w = Index(take_digit(block_index, across)) * (BLOCK_W * TILE_W);
       block.h = Index(take_digit(block_index, down)) * (BLOCK_H * TILE_H);
+      block.phase = take_digit(block_index, ROW_PHASES);
       block.d = take_digit(block_index, geometry.d.results);
       block.sample = block_index * BLOCK_SAMPLES;
     } else {
       within.sample = take_digit(tile, BLOCK_SAMPLES);
       within.h = Index(take_digit(tile, down)) * TILE_H;
+      within.phase = take_digit(tile, ROW_PHASES);
       within.d = take_digit(tile, geometry.d.results);
       within.sample += tile * BLOCK_SAMPLES;
     }
@@ -153,7 +162,7 @@ struct Work {
   DEVICE bool has_results(const Geometry& geometry, u32 batch) const {
     const Corner at = thread();
     return ((STAGED && BLOCK_SAMPLES == 1) || at.sample < batch) && filter_exists(at.group, at.filter) &&
-           (!STAGED || (at.h < geometry.h.results && at.w < geometry.w.results));
+           ((!STAGED && ROW_PHASES == 1) || at.row() < geometry.h.results) && (!STAGED || at.w < geometry.w.results);
   }
 };
 static_assert(STAGED ? THREADS == LANES * BLOCK_W * BLOCK_H * BLOCK_SAMPLES : BLOCK_W * BLOCK_H == 1);

@@ -16,8 +16,7 @@ static_assert(WEIGHT_BYTES == CHANNEL_STEPS * PASS_D * ROW_STEPS * COLUMN_STEPS 
 struct StepWeights {
   WeightVector* first;
 
-  DEVICE StepWeights(WeightVector* weights, u32 step, u32 lane)
-      : first(weights + step * (STEP_VECTORS * LANE_PITCH) + lane) {}
+  DEVICE StepWeights after(u32 steps) const { return {first + steps * (STEP_VECTORS * LANE_PITCH)}; }
 
   DEVICE Value& at(u32 row, u32 column, u32 channel, u32 output) const {
     const u32 index = ((row * STEP_W + column) * STEP_CHANNELS + channel) * TILE_OUTPUTS + output;
@@ -83,7 +82,7 @@ DEVICE void write_weights(WeightVector* weights, Term term, u32 lane, const Lane
   constexpr int RUN = least(TILE_OUTPUTS & -TILE_OUTPUTS, VECTOR_WEIGHTS);
   UNROLLED_FOR(run, TILE_OUTPUTS / RUN) {
     const auto values = Vector<Value, RUN>::of([&](int i) { return read.of_output[run * RUN + i]; });
-    values.store(&StepWeights(weights, step, lane).at(row, column, channel, run * RUN));
+    values.store(&StepWeights{weights + lane}.after(step).at(row, column, channel, run * RUN));
   }
 }
 

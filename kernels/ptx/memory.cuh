@@ -25,6 +25,28 @@ DEVICE void store_global(uint4* to, uint4 bits) {
                "r"(bits.w));
 }
 
+// The 1, 2 or 4 aligned bytes of read-only global memory at `from`, as a word. Unless `real`, it reads nothing and
+// gives 0. In PTX, so that the compiler cannot choose between the two byte by byte.
+template <int BYTES>
+DEVICE u32 load_word_if(bool real, const void* from) {
+  static_assert(BYTES == 1 || BYTES == 2 || BYTES == 4);
+  u32 word = 0;
+  if constexpr (BYTES == 1) {
+    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u8 %0, [%1]; }"
+        : "+r"(word)
+        : "l"(from), "r"(u32(real)));
+  } else if constexpr (BYTES == 2) {
+    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1]; }"
+        : "+r"(word)
+        : "l"(from), "r"(u32(real)));
+  } else {
+    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u32 %0, [%1]; }"
+        : "+r"(word)
+        : "l"(from), "r"(u32(real)));
+  }
+  return word;
+}
+
 // Starts a copy of 4, 8 or 16 aligned bytes. Unless `real`, it reads nothing and writes zeros.
 // THROUGH_L1 suits data that a neighbour reads too; copies under 16 bytes always go that way.
 template <int BYTES, bool THROUGH_L1 = false>

@@ -23,6 +23,14 @@ inline void store_global(u32* to, u32 bits) { store_to_global(to, bits); }
 inline void store_global(uint2* to, uint2 bits) { store_to_global(to, bits); }
 inline void store_global(uint4* to, uint4 bits) { store_to_global(to, bits); }
 
+template <int BYTES>
+u32 load_word_if(bool real, const void* from) {
+  static_assert(BYTES == 1 || BYTES == 2 || BYTES == 4);
+  if (!real) return 0;
+  emu::check_global(from, BYTES, BYTES, false);
+  return *static_cast<const Bits<BYTES>*>(from);
+}
+
 template <int BYTES, bool THROUGH_L1 = false>
 void cp_async(void* to, const void* from, bool real = true) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);

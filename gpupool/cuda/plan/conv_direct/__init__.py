@@ -27,6 +27,7 @@ from gpupool.problem import ceil_div
 _LARGEST_INT = 2**31 - 1
 # The products that the CUDA cores do while a byte is written and read back.
 _PRODUCTS_OF_A_BYTE = 16
+_PREFETCHED_CELLS = 72
 
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
@@ -92,7 +93,13 @@ def _recomputed_terms(block: Block) -> float:
 def _block_count(block: Block) -> int:
     shape, tile, step = block.shape, block.tile, block.shape.step
     depth, height, width = step.problem.result_sizes
-    places = depth * ceil_div(height, block.rows * tile.rows) * ceil_div(width, block.columns * tile.columns)
+    phases = shape.rows.phases
+    places = (
+        depth
+        * phases
+        * ceil_div(height, phases * block.rows * tile.rows)
+        * ceil_div(width, block.columns * tile.columns)
+    )
     places *= ceil_div(shape.batch, block.samples)
     if not tile.staged:
         threads = places * block.samples * tile.lanes
@@ -124,9 +131,9 @@ def _sizes(shape: Shape) -> tuple[tuple[int, ...], tuple[int | str, ...]]:
 def _index_type(block: Block) -> str:
     """32 bits if they hold every offset within a sample, even those of padding and of a last tile's overhang."""
     shape, tile, step = block.shape, block.tile, block.shape.step
-    overhangs = (1, block.rows * tile.rows, block.columns * tile.columns)
+    overhangs = (1, block.rows * tile.rows * shape.rows.phases, block.columns * tile.columns)
     reaches = [
-        max(axis.before, axis.conv.size) + axis.span(axis.pool.out + overhang, axis.kernel) + 16
+        max(axis.before, axis.conv.size) + axis.span(axis.pool.out + overhang, 1) + 2 * axis.conv.span + 16
         for axis, overhang in zip(shape.axes, overhangs, strict=True)
     ]
     offsets = [
@@ -140,9 +147,9 @@ def _index_type(block: Block) -> str:
 def _problem_constants(shape: Shape) -> Constants:
     step = shape.step
     per_axis = {
-        f"{name}_{letter}": getattr(axis.conv, name.lower())
+        f"{name}_{letter}": value
         for letter, axis in zip("DHW", shape.axes, strict=True)
-        for name in ("KERNEL", "STRIDE", "DILATION")
+        for name, value in (("KERNEL", axis.kernel), ("STRIDE", axis.conv.stride), ("DILATION", axis.dilation))
     }
     weight_axes = ("GROUP", "FILTER", "CHANNEL", "D", "H", "W")
     return constants(
@@ -155,6 +162,7 @@ def _problem_constants(shape: Shape) -> Constants:
         GROUP_CHANNELS=step.group_channels,
         BORDER=f"Border::{enumerator('zeros' if shape.has_zero_border else step.problem.border)}",
         INTERPOLATE=step.problem.interpolate,
+        ROW_PHASES=shape.rows.phases,
         **per_axis,
         **{f"WEIGHT_STEP_{name}": pitch for name, pitch in zip(weight_axes, step.weight.steps, strict=True)},
     )
@@ -223,22 +231,21 @@ def _access_constants(block: Block, halo: Halo | None) -> Constants:
 
 def _unrolled_steps(block: Block) -> int:
     """Short steps are unrolled together, so that the loads of one overlap the products of another."""
-    step = block.unrolled
-    rows_of_taps = ceil_div(block.terms.columns, step.columns)
-    if block.skips_rows or (rows_of_taps > 1 and step.columns > 1):
+    step, shape = block.unrolled, block.shape
+    cells = step.cells * shape.words
+    if block.skips_rows or cells > _PREFETCHED_CELLS // 3:
         return 1
-    products = 256 if block.tile.staged else 1800 // block.shape.sum_words
-    most = min(products // step.products, 72 // (step.cells * block.shape.words), 8)
-    return max(count for count in range(1, max(most, 1) + 1) if block.steps % count == 0 or block.steps > 4 * count)
+    loops = ceil_div(block.terms.columns, step.columns), ceil_div(block.terms.rows, step.rows), block.steps
+    steps = next((count for count in loops if count > 1), 1)
+    products = 256 if block.tile.staged else 1800 // shape.sum_words
+    most = max(min(products // step.products, _PREFETCHED_CELLS // cells, 8), 1)
+    return max(count for count in range(1, most + 1) if steps % count == 0 or steps > 4 * count)
 
 
 def _resident_blocks(block: Block, shared_bytes: int, gpu: Gpu) -> int:
     """Caps the registers a little above what the tile needs, so that the compiler hoists loads but does not spill."""
     needed = block.unrolled.registers
-    if not block.tile.staged:
-        # All of a step's loads from global memory are started first.
-        needed = max(needed, block.unrolled.cells * max(block.shape.step.x.itemsize, 4 // block.global_load()) // 4)
-    registers = 80 if needed <= 44 else 96 if needed <= 72 else 128 if needed <= ROOMY_REGISTERS else 168
+    registers = 80 if needed <= 44 else 96 if needed <= 64 else 128 if needed <= ROOMY_REGISTERS else 168
     return max(gpu.resident_blocks(round_up(block.threads, WARP), registers, shared_bytes), 1)
 
 

@@ -11,14 +11,16 @@ from gpupool.cuda.plan.conv_direct.shape import Along, Shape
 from gpupool.cuda.plan.conv_direct.tile import Tile, Unrolled
 from gpupool.cuda.plan.gpu import WARP
 from gpupool.cuda.plan.launch import power_of_two_below, round_up
-from gpupool.cuda.plan.steps import C
+from gpupool.cuda.plan.steps import C, W
 from gpupool.dtypes import DType, is_float
 from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS
 
 _BANK_BYTES = 128
 # Instructions, against one for a product.
-_CELL_COST, _WEIGHT_COST = 2, 6
+_CELL_COST, _WEIGHT_COST, _PASS_COST, _BLOCK_COST = 2, 6, 100, 2000
+_SHARED_END_BYTES = 16
+_THREAD_BYTES = 400  # of shared memory, beyond which it and not the registers limits the resident threads
 
 
 class Terms(NamedTuple):
@@ -71,19 +73,20 @@ class Block:
 
     def _spans(self, along: Along, results: int, taps: int) -> bool:
         """Whether one tile covers a padded axis, so that the kernel can leave its padding out."""
-        whole = along.is_known and results >= along.nominal and taps == along.kernel
+        whole = along.is_known and along.phases == 1 and results >= along.nominal and taps == along.kernel
         return whole and along.conv.is_padded and self.shape.may_skip_padding
 
     @property
     def skips_rows(self) -> bool:
         """Whether a step is worth a branch that skips it when its one row is padding."""
         single = self.shape.rows.span(self.tile.rows, self.unrolled.rows) == 1
-        return single and self.shape.rows.before >= 4 and self.shape.may_skip_padding
+        return single and self.shape.rows.before >= 4 * self.shape.rows.conv.dilation and self.shape.may_skip_padding
 
     @property
     def steps(self) -> int:
         """Of a pass, with a row of taps counted as one."""
-        return self.terms.channels // self.tile.channels * self.terms.depth * (self.terms.rows // self.unrolled.rows)
+        planes = self.terms.channels // self.tile.channels * self.terms.depth
+        return int(planes * ceil_div(self.terms.rows, self.unrolled.rows))
 
     @property
     def weight_bytes(self) -> int:
@@ -202,11 +205,11 @@ class Block:
 def choose_block(shape: Shape, tile: Tile, unrolled: Unrolled, most_bytes: int) -> Block:
     """The cheapest block for a tile, with the longest pass that fits. It may still need more than `most_bytes`."""
     block = Block(shape, tile, unrolled, Terms(tile.channels, 1, unrolled.rows, unrolled.columns))
-    if tile.staged:
-        block = min(_arrangements(block), key=lambda one: (max(one.shared_bytes, most_bytes), _cost(one)))
-    elif block.skips_rows:
-        block = replace(block, samples=math.gcd(shape.batch, 16))
-    return _with_longest_pass(block, min(tile.pass_bytes, most_bytes))
+    if not tile.staged:
+        samples = math.gcd(shape.batch, 16) if block.skips_rows else 1
+        return _with_longest_pass(replace(block, samples=samples), min(tile.pass_bytes, most_bytes))
+    blocks = (_with_longest_pass(one, min(tile.pass_bytes, most_bytes)) for one in _arrangements(block))
+    return min(blocks, key=lambda one: (max(one.shared_bytes, most_bytes), _cost(one)))
 
 
 def _arrangements(block: Block) -> Iterator[Block]:
@@ -218,7 +221,8 @@ def _arrangements(block: Block) -> Iterator[Block]:
             samples = min(room // (columns * rows), power_of_two_below(shape.batch))
             whole_planes = (rows, columns) == (down, across)
             for count in {samples, ceil_div(samples, 2)} if whole_planes else {1}:
-                yield replace(block, samples=count, rows=rows, columns=columns)
+                if whole_planes or 4 * rows * columns >= min(room, down * across):
+                    yield replace(block, samples=count, rows=rows, columns=columns)
 
 
 def _part_sizes(along: Along, tiles: int, most: int) -> Iterable[int]:
@@ -228,17 +232,29 @@ def _part_sizes(along: Along, tiles: int, most: int) -> Iterable[int]:
 
 
 def _cost(block: Block) -> float:
-    """Instructions for each tile of results: idle lanes and the halo's rim against the products of a plane of taps."""
+    """Instructions for each term of a plane's results, with those of idle lanes, of copies and of setting out."""
     shape, tile = block.shape, block.tile
-    plane = replace(block, terms=Terms(tile.channels, 1, min(shape.rows.kernel, 32), min(shape.columns.kernel, 1024)))
-    weights = math.prod(plane.terms) * tile.outputs
-    products = round_up(block.threads, WARP) * tile.sums(shape) * math.prod(plane.terms)
-    # A line's ends share their sectors with the next block's.
-    line = plane.halo_columns * plane.line_channels + 4
-    cost = products + _CELL_COST * block.samples * plane.halo_rows * line + _WEIGHT_COST * weights * tile.lanes
-    across = ceil_div(shape.columns.nominal, tile.columns * block.columns)
-    down = ceil_div(shape.rows.nominal, tile.rows * block.rows)
-    return float(cost * across * down / block.samples * (1 + 4 / block.threads))
+    terms, threads = math.prod(block.terms), round_up(block.threads, WARP)
+    halo = block.packed_halo()
+    # The ends of a line, or of a part of a pixel, share their sectors with another copy's.
+    partial = block.line_channels < shape.step.x.shape[C] and shape.channels_last and tile.group_lanes == 1
+    pieces = block.halo_columns if partial else 1
+    line = block.halo_columns * block.line_channels + pieces * _SHARED_END_BYTES / shape.step.x.itemsize
+    copies = _CELL_COST * halo.planes * block.halo_rows * line + _WEIGHT_COST * terms * tile.outputs * tile.lanes
+    cost = threads * (tile.sums(shape) * terms + _PASS_COST) + copies + _BLOCK_COST
+    blocks = _blocks(shape.rows, tile.rows * block.rows) * _blocks(shape.columns, tile.columns * block.columns)
+    # Few resident threads hide neither the copies' latency nor their own.
+    starved = 1 + max(block.shared_bytes / block.threads - _THREAD_BYTES, 0) / (4 * _THREAD_BYTES)
+    # Small blocks and short lines of results both break up the accesses to global memory.
+    line_bytes = block.columns * tile.columns * (shape.step.y.strides[W] or 1)
+    scattered = 1 + 6 / block.threads + 6 / abs(line_bytes)
+    return float(cost * blocks * starved * scattered / (block.samples * terms))
+
+
+def _blocks(along: Along, results: int) -> float:
+    """Along an axis. If its size is not known, half of the last block is idle on average."""
+    exact = along.is_known or along.kernel == 1
+    return float(ceil_div(along.nominal, results) if exact else along.nominal / results + 0.5)
 
 
 def _with_longest_pass(block: Block, most_bytes: int) -> Block:

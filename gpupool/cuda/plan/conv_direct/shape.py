@@ -6,22 +6,42 @@ from functools import cached_property
 
 from gpupool.cuda.plan.launch import power_of_two_below
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
-from gpupool.problem import Axis
+from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
 SMALL_SIDE = 256
+CROWDED_WINDOW = 36
+LARGEST_UNROLLED_WINDOW = 81
 # What a side counts as when it is not a constant, so that every large plane gets the same tile.
-LONG_SIDE = 4096
+_LONG_SIDE = 1024
 _SHORT_SIDE = 32
+_SIGNAL_LENGTHS = (256, 2048, 65536)
 
 
 @dataclass(frozen=True)
 class Along:
-    """One spatial axis of the convolution, and of the pool after it."""
+    """One spatial axis of the convolution, and of the pool after it.
+
+    `nominal` is the number of results, as far as a tile may depend on it. With `phases`, a tile takes every so
+    many results, and both count within one phase.
+    """
 
     conv: Axis
     pool: Axis
     is_known: bool
+    nominal: int
+    phases: int = 1
+
+    def in_phases(self) -> "Along":
+        """Results that lie a dilation apart share their cells, as neighbours do without one."""
+        gap = self.conv.dilation
+        if (self.advance, self.pool.kernel) != (1, 1) or 2 * gap > self.nominal:
+            return self
+        return replace(self, nominal=ceil_div(self.nominal, gap), phases=gap)
+
+    @property
+    def dilation(self) -> int:
+        return self.conv.dilation // self.phases
 
     @property
     def kernel(self) -> int:
@@ -36,13 +56,6 @@ class Along:
     def before(self) -> int:
         return self.conv.before + self.pool.before * self.conv.stride
 
-    @property
-    def nominal(self) -> int:
-        """The number of results, as far as a tile may depend on it."""
-        if self.is_known:
-            return self.pool.out
-        return power_of_two_below(self.pool.out) if self.pool.out < _SHORT_SIDE else LONG_SIDE
-
     def sums(self, results: int) -> int:
         return (results - 1) * self.pool.stride + self.pool.kernel
 
@@ -50,14 +63,27 @@ class Along:
         """The results that so many sums make, and at least one."""
         return max((sums - self.pool.kernel) // self.pool.stride + 1, 1)
 
+    def fitted(self, most_sums: int, exact: bool = False) -> int:
+        """The results of a tile of at most so many sums. Unless `exact`, it is smaller if that wastes less at the
+        axis's end, or gives an even number of tiles, which fill blocks better."""
+        most = self.results(most_sums)
+        if exact or self.nominal <= most or not self.is_known:
+            return min(self.nominal, most)
+
+        def rank(size: int) -> tuple[int, int, int]:
+            tiles = ceil_div(self.nominal, size)
+            return tiles * size // 2, tiles % 2, -size
+
+        return min(range(most // 2 + 1, most + 1), key=rank)
+
     def span(self, results: int, taps: int) -> int:
         """The cells from the first to the last that so many results read with so many taps."""
-        return (self.sums(results) - 1) * self.conv.stride + (taps - 1) * self.conv.dilation + 1
+        return (self.sums(results) - 1) * self.conv.stride + (taps - 1) * self.dilation + 1
 
     def cells(self, results: int, taps: int) -> int:
         """How many cells of that span are read."""
         starts = range(0, self.sums(results) * self.conv.stride, self.conv.stride)
-        return len({start + tap * self.conv.dilation for start in starts for tap in range(taps)})
+        return len({start + tap * self.dilation for start in starts for tap in range(taps)})
 
 
 @dataclass(frozen=True)
@@ -90,7 +116,13 @@ class Shape:
         known = depth == 1 or (small and depth * height * width <= SMALL_SIDE**2), small or height == 1, small
         if self.rows_are_samples:
             known = True, False, small
-        return tuple(Along(*parts) for parts in zip(problem.axes, pools, known, strict=True))
+        nominal = [pool.out if fixed else _size_class(pool.out) for pool, fixed in zip(pools, known, strict=True)]
+        if self.rows_are_samples:
+            nominal[1] = min(nominal[1], _SHORT_SIDE)
+        if not known[2] and (height == 1 or self.rows_are_samples) and nominal[2] == _LONG_SIDE:
+            nominal[2] = max(length for length in _SIGNAL_LENGTHS if length <= max(pools[2].out, SMALL_SIDE))
+        planes, rows, columns = (Along(*parts) for parts in zip(problem.axes, pools, known, nominal, strict=True))
+        return planes, rows.in_phases(), columns
 
     @property
     def rows(self) -> Along:
@@ -108,6 +140,17 @@ class Shape:
     def window(self) -> int:
         """The taps in one plane of a filter."""
         return self.rows.kernel * self.columns.kernel
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a cell is read so often that a halo in shared memory beats guarded loads."""
+        return self.window >= CROWDED_WINDOW or self.columns.kernel >= 9
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a tile had better be one long row, sliding under one row of taps at a time."""
+        width = self.columns.kernel
+        return (self.window > LARGEST_UNROLLED_WINDOW and width > 7) or width > (12 if self.rows.nominal == 1 else 48)
 
     @property
     def terms(self) -> int:
@@ -139,6 +182,10 @@ class Shape:
             return view.vector_width(*run)
         others = (step for axis, step in enumerate(view.steps) if axis not in run)
         return math.gcd(view.alignment // view.itemsize, *others)
+
+
+def _size_class(results: int) -> int:
+    return power_of_two_below(results) if results < _SHORT_SIDE else _LONG_SIDE
 
 
 def widest(view: View) -> int:

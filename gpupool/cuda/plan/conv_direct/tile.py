@@ -1,15 +1,19 @@
 """A thread's tile, and the unrolled step that fits its registers."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpupool.cuda.plan.conv_direct.shape import Shape
+from gpupool.cuda.plan.steps import C
 from gpupool.problem import ceil_div
 
 # What a thread may keep beside its addresses, with four blocks of 128 threads resident, and with three.
 ROOMY_REGISTERS = 116
 MOST_REGISTERS = 156
+_SUM_REGISTERS = 64
 _LARGEST_PATCH = 1024
+_MOST_LOADS = 96  # from global memory in one step, each of which needs a predicate
 # A warp's own registers, where the compiler keeps a few filters' weights if all its threads have the same.
 _UNIFORM_REGISTERS = 56
 
@@ -59,44 +63,99 @@ class Unrolled(NamedTuple):
     cells: int
     registers: int
 
+    @property
+    def reuse(self) -> float:
+        return self.products / self.cells
+
+
+def most_sums(shape: Shape) -> int:
+    return _SUM_REGISTERS // shape.sum_words
+
 
 def unrolled_step(shape: Shape, tile: Tile) -> Unrolled | None:
-    """The largest step within the tile's bounds: the window, else a column of it, else a row or part of one."""
+    """The largest step within the tile's bounds, unless one with nearly its reuse lets another block be resident."""
+    steps = (_step(shape, tile, *taps) for taps in _parts_of_window(shape, tile) if _is_bounded(shape, tile, *taps))
+    fitting = [step for step in steps if step.registers <= MOST_REGISTERS]
+    if not fitting or not _repeats(shape, tile, fitting[0].rows, fitting[0].columns):
+        return next(iter(fitting), None)
+    least_reuse = fitting[0].reuse / 2
+    roomy = (step for step in fitting if step.registers <= ROOMY_REGISTERS and step.reuse > least_reuse)
+    return next(roomy, fitting[0])
+
+
+def even_part(count: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most `most`, that cover `count`."""
+    return int(ceil_div(count, ceil_div(count, most)))
+
+
+def _parts_of_window(shape: Shape, tile: Tile) -> list[tuple[int, int]]:
+    """Best first: the window, a column or some rows of it if the tile's rows share cells, then parts of a row."""
     height, width = shape.rows.kernel, shape.columns.kernel
-    windows = [(height, width)] + [(height, 1)] * (tile.rows > 2 * tile.columns and height > 1)
-    windows += [(1, taps) for taps in (width, *_parts_of_row(width)) if taps <= width]
-    for rows, columns in windows:
-        patch = shape.rows.span(tile.rows, rows) * shape.columns.span(tile.columns, columns) * tile.patch_channels
-        products = tile.sums(shape) * tile.channels * rows * columns
-        work = products * (2 if shape.step.problem.interpolate else 1)
-        if patch <= _LARGEST_PATCH and (work <= tile.step_products or rows * columns == 1):
-            step = _ordered(shape, tile, rows, columns, products)
-            if step.registers <= MOST_REGISTERS:
-                return step
-    return None
+    shares_rows = shape.rows.sums(tile.rows) > 1
+    parts = [(height, width)] if shares_rows or tile.sums(shape) * tile.channels * width <= 256 else []
+    if tile.rows > 2 * tile.columns and 1 < height <= 7:
+        parts.append((height, 1))
+    if shares_rows:
+        parts += [(even_part(height, most), width) for most in (32, 16, 8, 4)]
+    # Multiples of 4 keep vectors aligned from step to step.
+    row_parts = [width, *(4 * even_part(ceil_div(width, 4), most) for most in (8, 4, 2, 1)), 2, 1]
+    return list(dict.fromkeys(parts + [(1, taps) for taps in row_parts if taps <= width]))
 
 
-def _parts_of_row(width: int) -> list[int]:
-    """Multiples of 4 keep vectors aligned from step to step. Even parts leave a last step that is worth its loads."""
-    return [4 * ceil_div(width, 4 * ceil_div(width, most)) for most in (32, 16, 8, 4)] + [2, 1]
+def _is_bounded(shape: Shape, tile: Tile, rows: int, columns: int) -> bool:
+    patch = shape.rows.span(tile.rows, rows) * shape.columns.span(tile.columns, columns) * tile.patch_channels
+    # A last, shorter step is unrolled too.
+    taps = (rows + shape.rows.kernel % rows) * (columns + shape.columns.kernel % columns)
+    products = tile.sums(shape) * tile.channels * taps * (2 if shape.step.problem.interpolate else 1)
+    if taps == 1:
+        return patch <= _LARGEST_PATCH
+    loads = _cells(shape, tile, rows, columns) / _packing(shape, tile)
+    return patch <= _LARGEST_PATCH and products <= tile.step_products and (tile.staged or loads <= _MOST_LOADS)
 
 
-def _ordered(shape: Shape, tile: Tile, rows: int, columns: int, products: int) -> Unrolled:
-    sum_rows = shape.rows.sums(tile.rows)
-    uniform = _UNIFORM_REGISTERS // shape.words if tile.lanes == 1 and tile.outputs <= 2 else 0
-    line = shape.columns.cells(tile.columns, columns) * tile.patch_channels
-    patch_rows = shape.rows.cells(tile.rows, rows)
-    if sum_rows == 1:
-        # One row of sums slides along its line, which need not be held all at once.
-        sliding = shape.columns.span(tile.columns, min(columns, 4)) * tile.patch_channels
-        by_tap = by_row = min(line, sliding) + tile.outputs
-    else:
-        by_tap = min(patch_rows, shape.rows.span(tile.rows, 1)) * line + tile.outputs
-        weights = min(rows, sum_rows) * columns * tile.channels * tile.outputs
-        by_row = max(weights - uniform, 0) + line
+def _repeats(shape: Shape, tile: Tile, rows: int, columns: int) -> bool:
+    return shape.terms > tile.channels * rows * columns
+
+
+def _cells(shape: Shape, tile: Tile, rows: int, columns: int) -> int:
+    return shape.rows.cells(tile.rows, rows) * shape.columns.cells(tile.columns, columns) * tile.patch_channels
+
+
+def _packing(shape: Shape, tile: Tile) -> int:
+    """About how many cells come in one load from global memory."""
+    x = shape.step.x
+    if tile.patch_channels < x.shape[C] and shape.channels_last:
+        return math.gcd(x.vector_width(C), tile.patch_channels)
+    return math.gcd(shape.row_vector(x), tile.columns * shape.columns.advance * tile.patch_channels)
+
+
+def _step(shape: Shape, tile: Tile, rows: int, columns: int) -> Unrolled:
     held = tile.sums(shape) * shape.sum_words
     if shape.axes[0].pool.kernel > 1:
         held += tile.rows * tile.columns * tile.outputs * shape.words
-    prefers_taps = by_tap < by_row and held + by_row * shape.words > ROOMY_REGISTERS
-    registers = held + (by_tap if prefers_taps else by_row) * shape.words
-    return Unrolled(rows, columns, prefers_taps, products, patch_rows * line, registers)
+    by_tap, by_row = (count * shape.words for count in _operands(shape, tile, rows, columns))
+    prefers_taps = by_tap < by_row and held + by_row > ROOMY_REGISTERS
+    registers = held + (by_tap if prefers_taps else by_row)
+    cells = _cells(shape, tile, rows, columns)
+    if not tile.staged:
+        # A step starts all its loads from global memory first. If it is the only one, there are no sums yet.
+        loaded = int(cells * max(shape.step.x.itemsize / 4, 1 / _packing(shape, tile)))
+        repeats = _repeats(shape, tile, rows, columns)
+        sliding = shape.rows.sums(tile.rows) == 1
+        loading = held + loaded + 2 * tile.outputs if repeats or sliding else loaded
+        registers = max(0 if sliding else registers, loading if repeats else min(loading, MOST_REGISTERS))
+    return Unrolled(rows, columns, prefers_taps, tile.sums(shape) * tile.channels * rows * columns, cells, registers)
+
+
+def _operands(shape: Shape, tile: Tile, rows: int, columns: int) -> tuple[int, int]:
+    """The cells and weights that are held at once if a step goes by tap, and if it goes by input row."""
+    sum_rows = shape.rows.sums(tile.rows)
+    line = shape.columns.cells(tile.columns, columns) * tile.patch_channels
+    if sum_rows == 1:
+        # One row of sums slides along its line, which need not be held all at once.
+        sliding = min(line, shape.columns.span(tile.columns, min(columns, 4)) * tile.patch_channels) + tile.outputs
+        return sliding, sliding
+    lines = min(shape.rows.cells(tile.rows, rows), shape.rows.span(tile.rows, 1))
+    weights = min(rows, sum_rows) * columns * tile.channels * tile.outputs
+    uniform = _UNIFORM_REGISTERS // shape.words if tile.lanes == 1 and tile.outputs <= 2 else 0
+    return lines * line + tile.outputs, max(weights - uniform, 0) + line

@@ -1,0 +1,80 @@
+"""Tiles for channels-first arrays: vectors run along the rows, and a block's threads share their weights."""
+
+import math
+
+from gpupool.cuda.plan.conv_direct.shape import Shape, widest
+from gpupool.cuda.plan.conv_direct.tile import Tile, even_part, most_sums
+from gpupool.cuda.plan.gpu import WARP
+from gpupool.cuda.plan.launch import power_of_two_below
+from gpupool.problem import ceil_div
+
+# The products that a load must feed if each thread of a warp is to read a different cache line.
+_SCATTERED_LOAD_PRODUCTS = 200
+
+
+def wanted_tile(shape: Shape) -> Tile:
+    filters = even_part(shape.step.group_filters, most_sums(shape) // 4)
+    if filters <= 2 and shape.is_wide:
+        return _sliding(shape, filters)
+    if shape.step.problem.pool:
+        return _pooled(shape)
+    if shape.rows.nominal == 1:
+        unaligned = shape.row_vector(shape.step.x) < min(widest(shape.step.x), 4)
+        columns = shape.columns.fitted(min(8, most_sums(shape) // filters), exact=True)
+        return Tile(1, columns, filters, staged=unaligned or not shape.has_zero_border)
+    return _crowded(shape, filters) if filters <= 2 and shape.is_crowded else _light(shape, filters)
+
+
+def _light(shape: Shape, filters: int) -> Tile:
+    """Memory sets the pace, or many filters share each cell. The tile is one vector wide, so that a warp's accesses
+    have no gaps, and has enough rows to keep about 64 bytes in flight."""
+    x, y = shape.step.x, shape.step.y
+    reading = max(shape.row_vector(x) // shape.columns.conv.stride, min(shape.row_vector(x), 2))
+    columns = reading if x.nbytes > 2 * y.nbytes else shape.row_vector(y, ragged=True)
+    columns = min(columns, 8 if filters == 1 and shape.window <= 9 else 4)
+    if filters == 1:
+        rows = (32 if x.itemsize < 4 and columns > 1 else 16) // columns // min(shape.rows.conv.stride, 2)
+    else:
+        rows = min(most_sums(shape) // filters, 16) // columns
+    staged = not shape.has_zero_border and filters * shape.window > 1
+    return Tile(shape.rows.fitted(max(rows, 1)), shape.columns.fitted(columns, exact=True), filters, staged=staged)
+
+
+def _crowded(shape: Shape, filters: int) -> Tile:
+    """Products set the pace, so the tile is large. float64 multiplies slowly enough to hide guarded loads."""
+    columns = math.gcd(shape.columns.nominal, 4) if shape.columns.nominal < WARP else 4
+    sums = min(most_sums(shape) // filters, 32 if shape.words == 1 else 24)
+    rows = max(sums // columns // min(shape.rows.conv.stride, 2), 1)
+    staged = shape.words == 1 or not shape.has_zero_border or shape.row_vector(shape.step.x) == 1
+    return Tile(shape.rows.fitted(rows), columns, filters, staged=staged)
+
+
+def _sliding(shape: Shape, filters: int) -> Tile:
+    """One long row: the whole of it if that fits, since then its padding is never multiplied. Else an odd number of
+    vectors, which keeps neighbouring threads in different banks."""
+    along, most, vector = shape.columns, most_sums(shape) // filters, 4 // shape.words
+    if along.is_known and along.sums(along.nominal) <= most and shape.rows.pool.kernel == 1:
+        # Without a halo, a warp can take one row of many samples, and so skip the padding's rows too.
+        few_loads = shape.row_vector(shape.step.x) * along.kernel >= _SCATTERED_LOAD_PRODUCTS
+        return Tile(1, along.nominal, filters, staged=not (few_loads and shape.may_skip_padding))
+    counts = [count for count in (7, 5, 3) if count * vector * along.conv.stride <= min(most, 7 * vector)] or [1]
+    sizes = (along.results(count * vector) for count in counts)
+    return Tile(1, min(sizes, key=lambda size: ceil_div(along.nominal, size) * (size + 2)), filters, staged=True)
+
+
+def _pooled(shape: Shape) -> Tile:
+    """Square, so that few cells are read for each sum. Overlapping windows get room for two by two of them."""
+    step = shape.step
+    sides = [2 if axis.pool.kernel > axis.pool.stride else axis.results(4) for axis in shape.axes[1:]]
+    rows, columns = (min(side, axis.nominal) for side, axis in zip(sides, shape.axes[1:], strict=True))
+    if shape.rows.nominal == 1:
+        columns *= 2
+    most = max(most_sums(shape) // Tile(rows, columns).sums(shape), 1)
+    filters = math.gcd(step.group_filters, power_of_two_below(most))
+    if filters == 1:
+        filters = even_part(step.group_filters, most)
+    # Run-time sizes make each guarded load dearer, and a halo lets several lanes of filters share one copy.
+    staged = (step.group_channels > 1 and not shape.columns.is_known) or not shape.has_zero_border
+    staged |= shape.is_crowded or shape.row_vector(step.x) == 1
+    lanes = math.gcd(ceil_div(step.group_filters, filters), 4) if staged else 1
+    return Tile(rows, columns, filters, filter_lanes=lanes, staged=staged)
