@@ -42,6 +42,25 @@ struct Extreme {
   }
 };
 
+// Two adjacent 16-bit channels, whose extremes take one instruction.
+template <class Half>
+struct Pair {
+  u32 bits;
+};
+
+template <class Half, bool LARGEST, bool OMITTING>
+struct Extreme<Pair<Half>, LARGEST, OMITTING> {
+  using State = Pair<Half>;
+  static constexpr Operand TYPE = is_same<Half, f16> ? Operand::F16 : Operand::BF16;
+  static constexpr u32 INFINITE = is_same<Half, f16> ? 0x7c00 : 0x7f80;
+
+  DEVICE static State identity() { return {(OMITTING ? 0x7fff : LARGEST ? 0x8000 | INFINITE : INFINITE) * 0x10001u}; }
+  DEVICE static State of(State value, i64) { return value; }
+  DEVICE static State value(State state) { return state; }
+  DEVICE static State merge(State a, State b) { return join(a, b); }
+  DEVICE static State join(State a, State b) { return {ptx::extreme_pair<TYPE, LARGEST, OMITTING>(a.bits, b.bits)}; }
+};
+
 // An extreme and its position: the first of equals, and the last NaN. `join` lets the identity win a tie against a
 // later cell, so a kernel that joins padding must move such a position on to a real cell; `merge` never does.
 template <class Value, bool LARGEST, bool OMITTING, class Position>
@@ -99,6 +118,8 @@ DEVICE auto pooled_value(typename Reduce::State state, Divisor divisor) {
   using Value = decltype(Reduce::value(state));
   if constexpr (WHICH != Reduction::Avg) {
     return value;
+  } else if constexpr (!is_float<Value>) {
+    return quotient<Output>(Accumulator<Output>(value), Accumulator<Output>(divisor));
   } else if constexpr (OMITTING) {
     return quotient<Output>(value, Value(state.count));
   } else {

@@ -3,10 +3,11 @@
 from types import ModuleType
 
 from gpupool.cuda.plan import conv_direct, conv_general, pool_general, unpool_general, weight_grad_general
+from gpupool.cuda.plan.pooling import pool, pool_backward
 
 CONVOLUTION: tuple[ModuleType, ...] = (conv_direct, conv_general)
-POOLING: tuple[ModuleType, ...] = (pool_general,)
-UNPOOLING: tuple[ModuleType, ...] = (unpool_general,)
+POOLING: tuple[ModuleType, ...] = (pool, pool_general)
+UNPOOLING: tuple[ModuleType, ...] = (pool_backward, unpool_general)
 WEIGHT_GRADIENT: tuple[ModuleType, ...] = (weight_grad_general,)
 
 

@@ -104,3 +104,14 @@ def round_up(value: int, multiple: int) -> int:
 def power_of_two_below(value: int) -> int:
     """The largest power of two that is at most `value`, and at least 1."""
     return 1 << max(value.bit_length() - 1, 0)
+
+
+def power_of_two_above(value: int) -> int:
+    """The smallest power of two that is at least `value`, and at least 1."""
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def divider(value: int) -> tuple[int, int, int]:
+    """The words of a `Divider` in divider.cuh."""
+    shift = 31 + (value - 1).bit_length()
+    return value, ceil_div(1 << shift, value), shift

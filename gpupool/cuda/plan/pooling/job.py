@@ -1,0 +1,169 @@
+"""A pooling step, forward or backward, in the one shape that the tuned kernels share."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpupool import dtypes
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.launch import Constants, constants, enumerator, require, type_name
+from gpupool.cuda.plan.steps import PoolStep, UnpoolStep, indices_constant
+from gpupool.problem import Axes, Pooling
+from gpupool.views import WIDEST_ACCESS, View
+
+# The axes of a job's arrays. Channels-first channels are planes, and channels-last ones make up a pixel.
+SAMPLES, PLANES, DEPTH, HEIGHT, WIDTH, PIXEL = range(6)
+
+_PAIR = np.dtype(np.uint32)
+_SMALL_SIDE = 256
+
+
+@dataclass(frozen=True)
+class Job:
+    """`cells` is x or dx, and `windows` is y or dy. `element` constants name the types for the kernel."""
+
+    problem: Pooling
+    cells: View
+    windows: View
+    indices: View | None
+    backward: bool
+    types: Constants
+
+    @property
+    def axes(self) -> Axes:
+        return self.problem.axes
+
+    @property
+    def arrays(self) -> tuple[View, View, View | None]:
+        return self.cells, self.windows, self.indices
+
+    @property
+    def source(self) -> View:
+        return self.windows if self.backward else self.cells
+
+    @property
+    def target(self) -> View:
+        return self.cells if self.backward else self.windows
+
+    @property
+    def channels(self) -> int:
+        """Of a pixel."""
+        return self.cells.shape[PIXEL]
+
+    @property
+    def planes(self) -> int:
+        return self.cells.shape[SAMPLES] * self.cells.shape[PLANES]
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the planes are of a size that networks use over and over, and so repay a compile of their own."""
+        return max(self.problem.sizes) <= _SMALL_SIDE
+
+    @property
+    def state_words(self) -> int:
+        """The registers that one channel of a window takes."""
+        wide = max(self.cells.itemsize, self.windows.itemsize) == 8
+        paired = not self.backward and (self.indices or (self.problem.omit and not self.problem.selects))
+        return 1 + wide + bool(paired)
+
+    @property
+    def overlap(self) -> float:
+        """How many windows hold a cell."""
+        return math.prod(max(axis.kernel * axis.out / max(axis.reach, 1), 1) for axis in self.axes)
+
+    @property
+    def uniform_divisor(self) -> int:
+        """What every window divides by, or 0 if they differ."""
+        problem = self.problem
+        if problem.kind != "avg" or problem.omit:
+            return 1
+        ends = [axis.counts(np.array([0, axis.out - 1]), problem.count_padding) for axis in self.axes]
+        whole = all(not axis.bins and all(counts == axis.kernel) for axis, counts in zip(self.axes, ends, strict=True))
+        return problem.divisor or (problem.taps if whole else 0)
+
+    def steps(self) -> list[tuple[int, ...]]:
+        """A `Steps` for each of `arrays`."""
+        return [(view or self.windows).steps[:PIXEL] for view in self.arrays]
+
+
+def forward_job(step: PoolStep, gpu: Gpu, pairs: bool = True) -> Job:
+    """With `pairs`, the extremes of 16-bit channels are taken two at a time where they can be."""
+    problem = step.problem
+    if problem.omit and not dtypes.is_float(step.x.dtype):
+        require(not any(axis.has_empty_window() for axis in problem.axes), "a window holds only padding")
+        problem = replace(problem, omit=False, count_padding=False)
+    x, y, indices = _in_planes(step.channels_last, step.x, step.y, step.indices)
+    types = dict(replace(step, problem=problem).reducer_constants())
+    if not problem.selects and x.dtype.kind in "biu" and problem.taps << 8 * x.itemsize < 2**31:
+        types["VALUE"] = "i32"  # exact, and the cheapest
+    halves = problem.selects and dtypes.is_float(x.dtype) and x.itemsize == 2
+    if pairs and halves and not indices and gpu.capability >= 80 and all(v.vector_width(PIXEL) > 1 for v in (x, y)):
+        types |= dict.fromkeys(("INPUT", "OUTPUT", "VALUE"), f"Pair<{type_name(x.dtype)}>")
+        x, y = _in_pairs(x), _in_pairs(y)
+    return Job(problem, x, y, indices, False, tuple(types.items()))
+
+
+def backward_job(step: UnpoolStep) -> Job:
+    types = constants(
+        INPUT=type_name(step.dy.dtype),
+        OUTPUT=type_name(step.dx.dtype),
+        KIND=f"Reduction::{enumerator(step.problem.kind)}",
+        INDICES=indices_constant(step.indices),
+    )
+    return Job(step.problem, *_in_planes(step.channels_last, step.dx, step.dy, step.indices), True, types)
+
+
+def _in_planes(channels_last: bool, cells: View, windows: View, indices: View | None) -> tuple[View, View, View | None]:
+    """Planes count as samples wherever every array allows it."""
+    merges = all(_planes_follow_on(view) for view in (cells, windows, indices) if view)
+
+    def reshaped(view: View) -> View:
+        (batch, channels, *sizes), (batch_step, channel_step, *steps) = view.shape, view.steps
+        if channels_last:
+            return replace(view, shape=(batch, 1, *sizes, channels), steps=(batch_step, 0, *steps, channel_step))
+        if merges:
+            step = channel_step if channels > 1 else batch_step
+            return replace(view, shape=(batch * channels, 1, *sizes, 1), steps=(step, 0, *steps, 0))
+        return replace(view, shape=(*view.shape, 1), steps=(*view.steps, 0))
+
+    return reshaped(cells), reshaped(windows), indices and reshaped(indices)
+
+
+def _planes_follow_on(view: View) -> bool:
+    return 1 in view.shape[:2] or view.steps[0] == view.shape[1] * view.steps[1]
+
+
+def _in_pairs(view: View) -> View:
+    shape = (*view.shape[:PIXEL], view.shape[PIXEL] // 2)
+    return replace(view, dtype=_PAIR, shape=shape, steps=(*(step // 2 for step in view.steps[:PIXEL]), 1))
+
+
+def row_alignment(view: View) -> int:
+    """The most elements in a chunk such that all rows start at the same place in one."""
+    return math.gcd(WIDEST_ACCESS // view.itemsize, *view.steps[:WIDTH])
+
+
+def phase(view: View, chunk: int) -> int:
+    """How far into a chunk of that many elements the first cell lies."""
+    return (view.skew + view.offset) // view.itemsize % chunk
+
+
+def pixel_constants(name: str, view: View, chunk: int = 1, ragged: bool = False) -> Constants:
+    """What `PIXELS_OF` in pixels.cuh takes."""
+    values = {
+        "STEP_W": view.steps[WIDTH],
+        "STEP_C": view.steps[PIXEL],
+        "CHUNK": chunk,
+        "PHASE": phase(view, chunk),
+        "RAGGED": ragged,
+    }
+    return constants(**{f"{name}_{key}": value for key, value in values.items()})
+
+
+def chunks_end_with_rows(view: View, chunk: int) -> bool:
+    """Whether a chunk that holds a real pixel holds nothing that stands where a pixel of the padding would."""
+    if chunk == 1:
+        return abs(view.steps[WIDTH]) >= max(view.shape[PIXEL] * abs(view.steps[PIXEL]), 1)
+    in_pixel = view.vector_width(PIXEL) % chunk == 0 and abs(view.steps[WIDTH]) >= view.shape[PIXEL]
+    return in_pixel or (view.vector_width(WIDTH, PIXEL) % chunk == 0 and view.shape[WIDTH] > 1)

@@ -1,0 +1,250 @@
+"""The register tile of pool.cu and pool_backward.cu: what it holds, and the rules that choose it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from gpupool.cuda.plan.gpu import WARP, Gpu
+from gpupool.cuda.plan.launch import power_of_two_above, power_of_two_below
+from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, row_alignment
+from gpupool.problem import Axis, ceil_div
+from gpupool.views import WIDEST_ACCESS
+
+_WORD = 4
+_CACHE_LINE = 128
+_THREAD_BYTES = 32  # in flight for each thread, which keeps the memory busy
+_LONGEST_SIDE = 32
+_WIDE_OVERLAP = 6  # from which L1 no longer serves the halo fast enough
+MOST_UNROLLED = 1400  # cells of a tile, which bounds the time to compile
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A thread's windows along each axis, and its channels. Staged arrays pass through shared memory."""
+
+    depth: int = 1
+    height: int = 1
+    width: int = 1
+    channels: int = 1
+    threads: int = 128
+    stage_source: bool = False
+    stage_target: bool = False
+
+    @property
+    def sides(self) -> tuple[int, int, int]:
+        return self.depth, self.height, self.width
+
+    @property
+    def is_staged(self) -> bool:
+        return self.stage_source or self.stage_target
+
+
+def cells_reached(job: Job, axis: Axis, side: int) -> int:
+    """As `TiledAxis::Cells::COUNT`."""
+    return side * axis.stride if job.backward else (side - 1) * axis.stride + axis.span
+
+
+def windows_reached(job: Job, axis: Axis, side: int) -> int:
+    """As `TiledAxis::Windows::COUNT`."""
+    if not job.backward:
+        return side
+    return (side * axis.stride - 1 + axis.before) // axis.stride + (axis.span - 1 - axis.before) // axis.stride + 1
+
+
+def unrolled(job: Job, tile: Tile) -> int:
+    """About how many cells the kernel's straight-line code handles."""
+    sides = list(zip(job.axes, tile.sides, strict=True))
+    if job.backward:
+        gives = [side * max(axis.kernel, axis.stride) for axis, side in sides]
+        reads = math.prod(windows_reached(job, axis, side) for axis, side in sides)
+        return tile.channels * max(math.prod(gives) // (1 if job.indices else 3), reads)
+    rows = [
+        side * axis.kernel if axis.dilation > 1 else min(side * axis.kernel, cells_reached(job, axis, side))
+        for axis, side in sides[:2]
+    ]
+    return tile.channels * math.prod(rows) * cells_reached(job, *sides[2]) * min(job.state_words, 2)
+
+
+def new_cells(job: Job, tile: Tile) -> int:
+    """The cells by which a tile advances."""
+    return tile.channels * math.prod(side * axis.stride for axis, side in zip(job.axes, tile.sides, strict=True))
+
+
+def choose(job: Job, gpu: Gpu) -> Tile:
+    whole_pixels = job.channels * job.cells.itemsize < WIDEST_ACCESS and job.channels <= 8
+    if not whole_pixels and job.channels > 1:
+        tile = _across_channels(job)
+    elif _repays_staging(job):
+        tile = _staged(job)
+    else:
+        tile = _along_rows(job)
+    if job.cells.size // new_cells(job, tile) < gpu.multiprocessors * 8 * WARP:
+        tile = replace(tile, height=min(tile.height, 8))  # too few threads to fill the GPU
+    if job.overlap == 1 and new_cells(job, tile) * job.cells.itemsize > _CACHE_LINE:
+        tile = replace(tile, threads=64)  # heavy threads finish more evenly in small blocks
+    tile = next(smaller for smaller in _shrinking(job, tile) if _fits(job, smaller) or smaller.sides == (1, 1, 1))
+    return replace(tile, height=_evened(job, job.axes[1], tile.height), depth=_evened(job, job.axes[0], tile.depth))
+
+
+def _overlap(axis: Axis) -> int:
+    """How many earlier windows share cells with a window."""
+    return 0 if axis.dilation > 1 else int(ceil_div(max(axis.kernel - axis.stride, 0), axis.stride))
+
+
+def _side(axis: Axis, scale: int = 1) -> int:
+    """Enough windows that the halo adds at most half to what a tile reads."""
+    halo = max(axis.kernel - axis.stride, 0) if axis.dilation == 1 else 0
+    return min(power_of_two_above(2 * scale * halo // axis.stride), _LONGEST_SIDE)
+
+
+def _count(job: Job, axis: Axis) -> int:
+    """The tiles along an axis, if each took one window."""
+    return int(ceil_div(axis.size, axis.stride)) if job.backward else axis.out
+
+
+def _evened(job: Job, axis: Axis, side: int) -> int:
+    """The shortest side that needs no more tiles, where the size is a constant."""
+    count = _count(job, axis)
+    return int(ceil_div(count, ceil_div(count, side))) if job.is_small or count == 1 else side
+
+
+def _is_line(job: Job) -> bool:
+    return _count(job, job.axes[1]) == 1
+
+
+def _filled(job: Job, tile: Tile, wanted_bytes: int) -> Tile:
+    """`tile`, grown until a thread moves that many bytes of cells."""
+    while new_cells(job, tile) * job.cells.itemsize < wanted_bytes:
+        if tile.height < _count(job, job.axes[1]):
+            tile = replace(tile, height=2 * tile.height)
+        elif tile.width < _count(job, job.axes[2]):
+            tile = replace(tile, width=2 * tile.width)
+        else:
+            break
+    return tile
+
+
+def _across_channels(job: Job) -> Tile:
+    """Neighbouring threads take neighbouring channels, so any shape of tile reads whole sectors."""
+    depth, height, width = job.axes
+    strided_overlap = any(_overlap(axis) and axis.stride > 1 for axis in job.axes)
+    vector_bytes = 8 if strided_overlap else WIDEST_ACCESS
+    if job.overlap == 1 and not job.backward:
+        vector_bytes = min(max(power_of_two_below(256 // job.problem.taps), _WORD), vector_bytes)
+    most = min(max(vector_bytes // job.cells.itemsize, 1), WIDEST_ACCESS // job.windows.itemsize)
+    channels = math.gcd(job.channels, min(most, 4) if job.indices else most)
+    rows = max(_side(height), 2) if _overlap(height) and not job.backward else _side(height)
+    columns = _side(width) if _is_line(job) else min(max(_side(width) // 2, 1), 4)
+    tile = Tile(_side(depth), min(rows, 2) if _overlap(depth) else rows, columns, channels)
+    tile = replace(tile, height=_evened(job, height, tile.height))
+    return _filled(job, tile, _THREAD_BYTES)
+
+
+def _chunk(job: Job) -> int:
+    """The elements that one access of the cells can move, whatever the tile. Large planes fall in three classes."""
+    chunk = job.cells.vector_width(WIDTH, PIXEL) if job.backward else row_alignment(job.cells)
+    if job.is_small or chunk * job.cells.itemsize == WIDEST_ACCESS:
+        return chunk
+    return min(chunk, _word_cells(job)) if chunk >= _word_cells(job) else 1
+
+
+def _word_cells(job: Job) -> int:
+    return max(_WORD // job.cells.itemsize, 1)
+
+
+def _along_rows(job: Job) -> Tile:
+    """Neighbouring threads take neighbouring chunks of a row, or as near to that as the stride allows."""
+    depth, height, width = job.axes
+    step, chunk = width.stride * job.channels, _chunk(job)
+    written = 0 if job.backward else job.channels * max(view.itemsize for view in job.arrays[1:] if view)
+    columns = 1
+    while (columns * step < chunk or columns * step % min(chunk, _word_cells(job))) and (
+        columns * written < WIDEST_ACCESS
+    ):
+        columns *= 2
+    tile = Tile(_side(depth), _side(height), columns, job.channels)
+    return _filled(job, tile, _THREAD_BYTES if chunk > 1 or job.cells.itemsize == 8 else 2 * _THREAD_BYTES)
+
+
+def _is_narrow(job: Job) -> bool:
+    return job.axes[2].size * job.channels * job.cells.itemsize < _CACHE_LINE
+
+
+def _repays_staging(job: Job) -> bool:
+    """Whether straight accesses would use little of each sector that they touch."""
+    if not all(view.is_dense(WIDTH, PIXEL) for view in job.arrays if view):
+        return False
+    if any(axis.dilation > 1 or axis.stride > 2 * axis.kernel for axis in job.axes):
+        return False
+    width = job.axes[2]
+    chunk_bytes = _chunk(job) * job.cells.itemsize
+    unaligned, sliding = chunk_bytes < 8, width.stride == 1
+    writes_much = sliding or job.backward
+    odd_step = bool((step := width.stride * job.channels) & (step - 1))
+    return (
+        max(map(_overlap, job.axes)) >= _WIDE_OVERLAP
+        or chunk_bytes < _WORD
+        or (unaligned and (writes_much or _is_line(job) or _is_narrow(job)))
+        or (writes_much and (odd_step or (sliding and _is_narrow(job))))
+    )
+
+
+def _staged(job: Job) -> Tile:
+    """A thread's columns are an odd number of chunks, which spreads a warp over the banks of shared memory."""
+    depth, height, width = job.axes
+    channels = 1 if max(map(_overlap, job.axes)) > 2 else job.channels
+    step = width.stride * channels
+    chunk = max(min(_chunk(job), 4), _word_cells(job)) if channels == job.channels else 1
+    unit = chunk // math.gcd(chunk, step)
+    wanted = 3 if _overlap(width) else 1
+    if _is_line(job):
+        wanted = max(min(_overlap(width), _LONGEST_SIDE - 4), ceil_div(48, step * job.cells.itemsize))
+    columns = min(unit * (ceil_div(wanted, unit) | 1), _count(job, width) if job.is_small else _LONGEST_SIDE)
+    rows = _side(height, 2)
+    if job.is_small and _count(job, height) <= 1.25 * rows:
+        rows = _count(job, height)
+    tile = Tile(_side(depth), rows, columns, channels)
+    if not _is_line(job):
+        tile = _filled(job, tile, 48)
+    written = tile.width * (step if job.backward else channels)
+    one_store = channels == job.channels and job.target.vector_width(WIDTH, PIXEL) % written == 0
+    if job.indices and not job.backward:
+        one_store &= job.indices.vector_width(WIDTH, PIXEL) % written == 0
+    scattered = _is_narrow(job) and (tile.height > 1 or job.backward)
+    reads_much = not job.backward or width.stride == 1
+    tile = replace(tile, stage_source=reads_much, stage_target=scattered or not one_store)
+    return replace(tile, height=_evened(job, height, tile.height))
+
+
+def _fits(job: Job, tile: Tile) -> bool:
+    """Whether the tile's live values fit in registers, and its code in the time to compile."""
+    depth, height, _ = job.axes
+    row = tile.width * tile.channels * job.state_words
+    sliding = row * (height.kernel if tile.height > 1 and _overlap(height) else 1)
+    if depth.kernel > 1:
+        sliding = max(sliding, row * tile.height * (depth.kernel if tile.depth > 1 else 1))
+    wide = max(map(_overlap, job.axes)) >= _WIDE_OVERLAP
+    if job.backward:
+        live = new_cells(job, tile) * job.state_words <= 64
+    else:
+        held = row * tile.height * tile.depth if tile.stage_target else 0
+        live = sliding <= (96 if wide else 64) and held <= (80 if wide else 48)
+    return live and unrolled(job, tile) <= MOST_UNROLLED
+
+
+def _shrinking(job: Job, tile: Tile) -> Iterator[Tile]:
+    """Ever smaller tiles, giving up first what costs the least."""
+    while True:
+        yield tile
+        shared_pixel = job.channels * job.cells.itemsize >= WIDEST_ACCESS or job.channels > 8
+        narrows = tile.width % 2 == 0 and tile.width // 2 >= max(_word_cells(job), _overlap(job.axes[2]) // 2)
+        if shared_pixel and tile.channels % 2 == 0 and tile.channels > _word_cells(job):
+            tile = replace(tile, channels=tile.channels // 2)
+        elif narrows and tile.is_staged:
+            tile = replace(tile, width=tile.width // 2)
+        elif tile.depth > max(tile.height, 1):
+            tile = replace(tile, depth=tile.depth // 2)
+        elif tile.height > 1 and (_fits(job, replace(tile, height=2, depth=1)) or tile.width == 1):
+            tile = replace(tile, height=tile.height - max(tile.height // 8, 1))
+        else:
+            tile = replace(tile, width=max(tile.width // 2, 1), depth=tile.depth if tile.width > 1 else 1)

@@ -1,0 +1,245 @@
+"""The launch of pool.cu or pool_backward.cu for a tile: its blocks, chunks and shared memory."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gpupool.cuda.plan.gpu import KIB, WARP
+from gpupool.cuda.plan.launch import RUN_TIME, Constants, Context, Launch, constants, divider, flatten, require
+from gpupool.cuda.plan.pooling import tile as tiles
+from gpupool.cuda.plan.pooling.job import (
+    DEPTH,
+    HEIGHT,
+    PIXEL,
+    PLANES,
+    SAMPLES,
+    WIDTH,
+    Job,
+    chunks_end_with_rows,
+    pixel_constants,
+    row_alignment,
+)
+from gpupool.cuda.plan.pooling.tile import Tile
+from gpupool.problem import Axis, ceil_div
+from gpupool.views import WIDEST_ACCESS, View
+
+_SHARED_BYTES = 48 * KIB  # so that a multiprocessor holds several blocks, and their phases overlap
+_NAMES = ("CELLS", "WINDOWS", "ARGMAX")
+
+
+class _Box(NamedTuple):
+    """A block's tiles along each axis."""
+
+    samples: int = 1
+    depth: int = 1
+    height: int = 1
+    width: int = 1
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    job: Job
+    tile: Tile
+
+    @property
+    def counts(self) -> list[int]:
+        """Tiles along each axis."""
+        lengths = [ceil_div(axis.size, axis.stride) if self.job.backward else axis.out for axis in self.job.axes]
+        return [ceil_div(length, side) for length, side in zip(lengths, self.tile.sides, strict=True)]
+
+    @property
+    def lanes(self) -> int:
+        """Threads that share a pixel. Where windows overlap much, a block keeps room for neighbouring tiles."""
+        lanes = self.job.channels // self.tile.channels
+        return WARP if self.job.overlap > 9 and lanes % WARP == 0 and not self.tile.is_staged else lanes
+
+    @property
+    def box(self) -> _Box:
+        if not self.tile.is_staged:
+            return _Box()
+        room = max(self.tile.threads // self.lanes, 1)
+        deep, high, wide = self.counts
+        if not self.job.is_small:
+            alone = high == 1 and self.job.cells.shape[SAMPLES] < room // WARP
+            width = min(room if alone else max(WARP // self.lanes, 8), room)
+            return _Box(height=room // width, width=width) if high > 1 else _Box(room // width, width=width)
+        sides = []
+        for count in (wide, high, deep):
+            sides.append(ceil_div(count, ceil_div(count, room)))
+            room = room // count if count <= room else 1
+        return _Box(max(room, 1), *reversed(sides))
+
+    def is_known(self, axis: Axis) -> bool:
+        return self.job.is_small or axis == Axis()
+
+    def is_padded(self, axis: Axis) -> bool:
+        """Large planes do not get a kernel for each set of axes that a last window overhangs."""
+        return axis.is_padded if self.is_known(axis) else any(other.is_padded for other in self.job.axes)
+
+    def reached(self, position: int, scaled: bool = False) -> list[int]:
+        """What a tile, or if `scaled` a box, touches along each axis of the array at `position` of the job's."""
+        reach = tiles.windows_reached if position else tiles.cells_reached
+        scales = self.box[1:] if scaled else (1, 1, 1)
+        sides = zip(self.job.axes, self.tile.sides, scales, strict=True)
+        return [max(reach(self.job, axis, side * scale), 0) for axis, side, scale in sides]
+
+    def is_written(self, position: int) -> bool:
+        return (position == 0) == self.job.backward
+
+    def is_staged(self, position: int) -> bool:
+        staged = self.tile.stage_target if self.is_written(position) else self.tile.stage_source
+        return staged and self.job.arrays[position] is not None
+
+    def chunk(self, position: int, view: View) -> int:
+        """The elements of one access."""
+        channels, whole = self.tile.channels, self.tile.channels == self.job.channels
+        step = self.tile.width * (1 if position else self.job.axes[2].stride)
+        most = WIDEST_ACCESS // view.itemsize
+        if self.is_written(position) and whole and view.is_dense(WIDTH, PIXEL):
+            most, chunk = math.gcd(most, step * channels), view.vector_width(WIDTH, PIXEL)
+        elif self.is_written(position):
+            most, chunk = math.gcd(most, channels), view.vector_width(PIXEL)
+        elif abs(view.steps[PIXEL]) > 1 or (channels == 1 and abs(view.steps[WIDTH]) > 2):
+            return 1
+        else:
+            most = math.gcd(most, step * view.steps[WIDTH], 0 if whole else channels * view.steps[PIXEL])
+            chunk = row_alignment(view)
+        chunk = math.gcd(chunk, most)
+        if self.job.is_small or chunk == most:
+            return chunk
+        # Large planes share a few classes of alignment.
+        return min(chunk, 4 // view.itemsize) if position == 0 and chunk * view.itemsize >= 4 > view.itemsize else 1
+
+    def is_flat(self, position: int, view: View) -> bool:
+        """Whether a box's part of the array is one run of whole rows."""
+        if not self.job.is_small or self.box.width < self.counts[2]:
+            return False
+        slices, rows, _ = self.reached(position, scaled=True)
+        whole_rows = self.box.height == self.counts[1]
+        if self.box.samples > 1:
+            return view.is_dense(SAMPLES, DEPTH, HEIGHT, WIDTH, PIXEL)
+        return view.is_dense(DEPTH, HEIGHT, WIDTH, PIXEL) and (whole_rows or min(slices, view.shape[DEPTH]) == 1)
+
+    def shared_bytes(self, position: int) -> int:
+        """As `Patch` in operand.cuh checks it."""
+        view = self.job.arrays[position]
+        if view is None or not self.is_staged(position):
+            return 0
+        slices, rows, columns = self.reached(position, scaled=True)
+        runs = self.box.samples * slices * rows
+        if self.is_flat(position, view):
+            depth, height, width = view.shape[DEPTH:PIXEL]
+            runs, columns = (
+                1,
+                (((self.box.samples - 1) * depth + min(slices, depth) - 1) * height + min(rows, height)) * width,
+            )
+        return runs * ((columns * self.job.channels * view.itemsize + 30) // 16 + 1) * 16
+
+    @property
+    def shared_parts(self) -> tuple[int, int]:
+        """The room of the values, whose results overwrite their source, and then of the indices."""
+        return max(self.shared_bytes(0), self.shared_bytes(1)), self.shared_bytes(2)
+
+    def array_constants(self, position: int) -> Constants:
+        name, view = _NAMES[position], self.job.arrays[position] or self.job.windows
+        chunk = self.chunk(position, view) if self.job.arrays[position] else 1
+        ragged = not self.is_written(position) and not chunks_end_with_rows(view, chunk)
+        fixed = self.job.is_small and view.is_dense(DEPTH, HEIGHT, WIDTH, PIXEL)
+        values = {
+            "STEP_D": view.steps[DEPTH] if fixed or self.job.axes[0] == Axis() else RUN_TIME,
+            "STEP_H": view.steps[HEIGHT] if fixed or self.job.axes[1] == Axis() else RUN_TIME,
+            "FLAT": self.is_staged(position) and self.is_flat(position, view),
+            "SHARED_AT": self.shared_parts[0] if position == 2 else 0,
+            "SHARED_BYTES": self.shared_bytes(position),
+        }
+        return pixel_constants(name, view, chunk, ragged) + constants(**{f"{name}_{k}": v for k, v in values.items()})
+
+    def axis_constants(self, index: int) -> Constants:
+        axis = self.job.axes[index]
+        values = {
+            "KERNEL": axis.kernel,
+            "STRIDE": axis.stride,
+            "DILATION": axis.dilation,
+            "BEFORE": axis.before,
+            "PADDED": self.is_padded(axis),
+            "SIZE": axis.size if self.is_known(axis) else RUN_TIME,
+            "OUT": axis.out if self.is_known(axis) else RUN_TIME,
+            "TILE": self.tile.sides[index],
+            "BOX": self.box[1 + index],
+        }
+        return constants(**{f"{key}_{'DHW'[index]}": value for key, value in values.items()})
+
+
+def require_regular(job: Job) -> None:
+    require(not any(axis.bins for axis in job.axes), "the windows are uneven")
+    require(
+        all(max(axis.span, axis.stride, axis.before, axis.after) < 2**20 for axis in job.axes), "the window is huge"
+    )
+    _, height, width = job.problem.sizes
+    reach = sum(
+        64 * (axis.span + axis.stride) * step
+        for axis, step in zip(job.axes, (height * width, width, 1), strict=True)
+        if axis != Axis()
+    )
+    require(not job.indices or reach < 2**31, "a tile's indices would not fit in 32 bits")
+
+
+def launch(job: Job, tile: Tile, context: Context) -> Launch:
+    require(job.channels % tile.channels == 0, "the tile does not divide the channels")
+    require(tiles.unrolled(job, tile) <= 2 * tiles.MOST_UNROLLED, "the window is too large to unroll")
+    tiling = _Tiling(job, tile)
+    while sum(tiling.shared_parts) > _SHARED_BYTES and tiling.tile.threads > WARP:
+        tiling = _Tiling(job, replace(tiling.tile, threads=tiling.tile.threads // 2))
+    shared_bytes = sum(tiling.shared_parts)
+    require(shared_bytes <= context.gpu.shared_bytes, "a block's cells do not fit in shared memory")
+    staged = (view for position, view in enumerate(job.arrays) if view and tiling.is_staged(position))
+    require(all(view.is_dense(WIDTH, PIXEL) for view in staged), "only dense rows can be staged")
+
+    samples, planes = job.cells.shape[:2]
+    parts = [ceil_div(count, side) for count, side in zip(tiling.counts, tiling.box[1:], strict=True)]
+    items = math.prod(parts) * planes * ceil_div(samples, tiling.box.samples)
+    threads = math.prod(tiling.box) * tiling.lanes if tile.is_staged else tile.threads
+    if not tile.is_staged:
+        items *= job.channels // tile.channels
+    require(items + threads < 2**31 and samples < 2**31, "there are too many tiles")
+
+    name = "pool_backward" if job.backward else "pool"
+    axes = [
+        (axis.size, axis.out, axis.after, divider(part), count)
+        for axis, part, count in zip(job.axes, parts, tiling.counts, strict=True)
+    ]
+    return Launch(
+        f"{name}.cu",
+        name,
+        _constants(tiling, threads),
+        (items if tile.is_staged else ceil_div(items, threads),),
+        threads,
+        job.arrays,
+        flatten(axes, divider(planes), samples, job.steps()),
+        shared_bytes,
+        _summary(tile),
+    )
+
+
+def _constants(tiling: _Tiling, threads: int) -> Constants:
+    job, tile = tiling.job, tiling.tile
+    # Results that wait for the end let every load start first, but those of a tall tile would fill the registers.
+    late = tile.stage_target or math.prod(tile.sides) * tile.channels <= 96
+    return (
+        job.types
+        + constants(BACKWARD=job.backward, COUNT_PADDING=job.problem.count_padding, DIVISOR=job.uniform_divisor)
+        + constants(THREADS=threads, LEAST_BLOCKS=0 if late else 256 // threads, WRITE_LATE=late)
+        + constants(
+            CHANNELS=tile.channels, LANES=tiling.lanes, LANE_GROUPS=job.channels // tile.channels // tiling.lanes
+        )
+        + constants(
+            BOXED=tile.is_staged, BOX_N=tiling.box.samples, PLANES=RUN_TIME if job.cells.shape[PLANES] > 1 else 1
+        )
+        + sum((tiling.axis_constants(index) + tiling.array_constants(index) for index in range(3)), ())
+    )
+
+
+def _summary(tile: Tile) -> str:
+    staged = [name for name, flag in (("input", tile.stage_source), ("result", tile.stage_target)) if flag]
+    through = f", {' and '.join(staged)} through shared memory" if staged else ""
+    return f"{tile.depth}x{tile.height}x{tile.width} windows by {tile.channels} channels to a thread{through}"

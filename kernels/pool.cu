@@ -1,0 +1,148 @@
+// Pooling with windows that fit in registers. A thread reduces its tile along each row, then down, then in depth.
+#include "pool/operand.cuh"
+#include "pool/reduce.cuh"
+
+// Valid cells are counted in floats, whose additions are the faster ones.
+using Reduce = Reducer<KIND, VALUE, OMIT, LOCATED, Either<SELECTS, int, f32>>;
+using State = Reduce::State;
+using Pixel = Several<State, CHANNELS>;
+using WindowRow = Several<Pixel, Width::TILE>;
+using WindowSlice = Several<WindowRow, Height::TILE>;
+
+using Input = TILE_OPERAND(INPUT, CELLS, false);
+using Output = TILE_OPERAND(OUTPUT, WINDOWS, true);
+using Argmax = TILE_OPERAND(Index, ARGMAX, true);
+
+DEVICE State joined(State a, State b) { return Reduce::join(a, b); }
+
+template <class Item, int COUNT>
+DEVICE Several<Item, COUNT> joined(Several<Item, COUNT> a, const Several<Item, COUNT>& b) {
+  UNROLLED_FOR(i, COUNT) a[i] = joined(a[i], b[i]);
+  return a;
+}
+
+// Calls put(window, state) for the tile's windows along an axis, given get(window, tap).
+//
+// Overlapping windows go by van Herk, Gil and Werman: a window is the suffix of one block of KERNEL cells joined to the
+// prefix of the next. Once unused joins are dropped it never costs more than a plain loop, and nothing is subtracted.
+template <class Along, class Get, class Put>
+DEVICE void slide(Get get, Put put) {
+  constexpr int KERNEL = Along::KERNEL, STRIDE = Along::STRIDE;
+  decltype(get(0, 0)) prefix;
+  if constexpr (Along::DILATION > 1 || STRIDE >= KERNEL || Along::TILE == 1) {
+    UNROLLED_FOR(i, Along::TILE * KERNEL) {
+      const auto cell = get(i / KERNEL, i % KERNEL);
+      prefix = i % KERNEL ? joined(prefix, cell) : cell;
+      if (i % KERNEL == KERNEL - 1) put(i / KERNEL, prefix);
+    }
+  } else {
+    decltype(prefix) block[KERNEL];
+    UNROLLED_FOR(i, Along::Cells::COUNT) {
+      const int k = i % KERNEL, start = i - KERNEL + 1;
+      block[k] = get(0, i);
+      prefix = k ? joined(prefix, block[k]) : block[k];
+      if (k == KERNEL - 1) {
+        UNROLLED_FOR(j, KERNEL - 1) block[KERNEL - 2 - j] = joined(block[KERNEL - 2 - j], block[KERNEL - 1 - j]);
+      }
+      if (start >= 0 && start % STRIDE == 0) {
+        put(start / STRIDE, k == KERNEL - 1 ? block[0] : joined(block[(k + 1) % KERNEL], prefix));
+      }
+    }
+  }
+}
+
+// Labels grow in row-major order within a window, and a cell that windows share has the same label in all of them.
+struct Labels {
+  FlatPositions flat;
+
+  template <class Along>
+  DEVICE static int along(int window, int tap) {
+    return INDICES == Indices::Flat ? Along::cell(window, tap) : window * Along::STRIDE + tap;
+  }
+
+  DEVICE int of(int d, int h, int w) const {
+    return INDICES == Indices::Flat ? flat.offset(d, h, w) : (d * Height::KERNEL + h) * Width::KERNEL + w;
+  }
+
+  // Padding wins only if every real cell is neutral too. The first of those is the answer, or the last NaN.
+  DEVICE Index index(int label, const Grid<false>& cells, int d, int h, int w) const {
+    if constexpr (Depth::PADDED || Height::PADDED || Width::PADDED) {
+      const int real = of(end_of<Depth>(cells.d, d), end_of<Height>(cells.h, h), end_of<Width>(cells.w, w));
+      label = OMIT ? min(label, real) : max(label, real);
+    }
+    if constexpr (INDICES == Indices::Flat) return Index(flat.origin + label);
+    return Index(label - of(along<Depth>(d, 0), along<Height>(h, 0), along<Width>(w, 0)));
+  }
+
+  template <class Along>
+  DEVICE static int end_of(Bounds cells, int window) {
+    return along<Along>(window, OMIT ? Along::end_real_tap(cells, window) - 1 : Along::first_real_tap(cells, window));
+  }
+};
+
+// Calls put(h, row) for each row of the tile's windows, as far as they lie in one slice.
+template <class Put>
+DEVICE void reduce_slice(const Input& x, const Labels& labels, int window_d, int tap_d, Put put) {
+  const auto across = [&](int window_h, int tap_h) {
+    const auto cells = x.read<VALUE>(Depth::cell(window_d, tap_d), Height::cell(window_h, tap_h), neutral_cell());
+    const auto pixel = [&](int window_w, int tap_w) {
+      const int label = labels.of(Labels::along<Depth>(window_d, tap_d), Labels::along<Height>(window_h, tap_h),
+                                  Labels::along<Width>(window_w, tap_w));
+      Pixel states;
+      UNROLLED_FOR(c, CHANNELS) states[c] = Reduce::of(cells[Width::cell(window_w, tap_w) + Width::BEFORE][c], label);
+      return states;
+    };
+    WindowRow row;
+    slide<Width>(pixel, [&](int w, const Pixel& states) { row[w] = states; });
+    return row;
+  };
+  slide<Height>(across, put);
+}
+
+// Calls put(d, h, row) for each row of the tile's windows, as soon as it is complete.
+template <class Put>
+DEVICE void reduce_tile(const Input& x, const Labels& labels, Put put) {
+  if constexpr (Depth::KERNEL == 1) {
+    UNROLLED_FOR(d, Depth::TILE) reduce_slice(x, labels, d, 0, [&](int h, const WindowRow& row) { put(d, h, row); });
+  } else {
+    const auto whole_slice = [&](int window, int tap) {
+      WindowSlice slice;
+      reduce_slice(x, labels, window, tap, [&](int h, const WindowRow& row) { slice[h] = row; });
+      return slice;
+    };
+    slide<Depth>(whole_slice, [&](int d, const WindowSlice& slice) {
+      UNROLLED_FOR(h, Height::TILE) put(d, h, slice[h]);
+    });
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
+    pool(const INPUT* __restrict__ input, OUTPUT* __restrict__ output, Index* __restrict__ indices, const Sizes sizes) {
+  const Assignment job(sizes);
+  if (job.idle) return;
+  const Input x(input, sizes.cells, job, sizes);
+  const Output y(output, sizes.windows, job, sizes);
+  const Argmax argmax(indices, sizes.indices, job, sizes);
+  const Labels labels = {FlatPositions(job.tile, sizes)};
+  load_staged(x, neutral_cell());
+
+  const auto write = [&](int d, int h, const WindowRow& row) {
+    y.write(d, h, [&](int w, int c) {
+      return pooled_value<KIND, OMIT, OUTPUT, Reduce>(row[w][c], tile_divisor(x.bounds, sizes, d, h, w));
+    });
+    if constexpr (LOCATED) {
+      argmax.write(d, h, [&](int w, int c) { return labels.index(position_of(row[w][c]), x.bounds, d, h, w); });
+    }
+  };
+  if constexpr (WRITE_LATE) {
+    Several<WindowSlice, Depth::TILE> results;
+    reduce_tile(x, labels, [&](int d, int h, const WindowRow& row) { results[d][h] = row; });
+    if (Input::STAGED && Output::STAGED) __syncthreads();  // the results overwrite the input
+    UNROLLED_FOR(d, Depth::TILE)
+      UNROLLED_FOR(h, Height::TILE) write(d, h, results[d][h]);
+  } else {
+    static_assert(WRITE_LATE || !Output::STAGED);
+    reduce_tile(x, labels, write);
+  }
+  store_staged(y, argmax);
+}

@@ -1,0 +1,110 @@
+// A run of pixels along a row, read and written in aligned chunks. A thread sees CHANNELS channels of each pixel.
+#pragma once
+#include "common/geometry.cuh"
+#include "common/vector.cuh"
+#include "ptx/overhang.cuh"
+
+template <class Item, int COUNT>
+struct Several {
+  Item items[COUNT];
+  DEVICE Item& operator[](int i) { return items[i]; }
+  DEVICE const Item& operator[](int i) const { return items[i]; }
+};
+
+// The offsets from `low` up to `high` are real. Those from `sure_low` up to `sure_high` are known to be so when the
+// kernel is compiled, which lets most checks fold away.
+struct Bounds {
+  static constexpr int FAR = 1 << 30;
+  int low, high, sure_low = FAR, sure_high = -FAR;
+
+  DEVICE static Bounds everything() { return {-FAR, FAR, -FAR, FAR}; }
+
+  DEVICE bool meets(int first, int last) const {
+    return (last >= sure_low || last >= low) && (first < sure_high || first < high);
+  }
+  DEVICE bool has(int offset) const { return meets(offset, offset); }
+};
+
+// Filled a word at a time, so that the compiler keeps narrow elements packed.
+template <class Chunk, class Element>
+DEVICE Chunk repeated(Element cell) {
+  Chunk chunk;
+  if constexpr (sizeof(Element) < 4 && Chunk::BYTES >= 4) {
+    Vector<Element, 1> one;
+    one.elements[0] = cell;
+    UNROLLED_FOR(i, Chunk::BYTES / 4) chunk.words[i] = one.bits * (sizeof(Element) == 1 ? 0x1010101u : 0x10001u);
+  } else {
+    UNROLLED_FOR(i, Chunk::BYTES / sizeof(Element)) chunk.elements[i] = cell;
+  }
+  return chunk;
+}
+
+// The steps are in elements, and of any sign. A chunk is CHUNK elements, and the origin of a run lies PHASE elements
+// into one. If RAGGED, a chunk may reach from a real pixel to beyond the end of its row.
+template <class Element, i64 PIXEL_STEP, i64 CHANNEL_STEP, int CHUNK, int PHASE, bool RAGGED>
+struct Pixels {
+  using Cell = Element;
+  using Chunk = Vector<Element, CHUNK>;
+  static constexpr i64 STEP = PIXEL_STEP, STEP_OF_CHANNEL = CHANNEL_STEP;
+
+  // Pixels FIRST to FIRST + COUNT. They are visited in the order of their addresses, so each chunk is loaded once.
+  // Unless MASKED, those outside the row may come back as anything.
+  template <class Value, int FIRST, int COUNT, bool MASKED, bool GLOBAL = true>
+  DEVICE static auto read(const Element* origin, Bounds columns, bool wanted, Element padding) {
+    Several<Several<Value, CHANNELS>, COUNT> run;
+    Chunk chunk;
+    i64 loaded = RUN_TIME;
+    UNROLLED_FOR(pixels_done, COUNT) {
+      const int j = PIXEL_STEP < 0 ? COUNT - 1 - pixels_done : pixels_done;
+      UNROLLED_FOR(channels_done, CHANNELS) {
+        const int c = CHANNEL_STEP < 0 ? CHANNELS - 1 - channels_done : channels_done;
+        const i64 offset = (FIRST + j) * PIXEL_STEP + c * CHANNEL_STEP;
+        const int within = (offset + PHASE) & (CHUNK - 1);
+        if (offset - within != loaded) {
+          loaded = offset - within;
+          const int further = min(pixels_after(within, channels_done), COUNT - 1 - pixels_done);
+          const int first = FIRST + j - (PIXEL_STEP < 0 ? further : 0);
+          chunk = repeated<Chunk>(padding);
+          if (wanted && columns.meets(first, first + further)) chunk = load<GLOBAL>(origin + loaded);
+        }
+        const bool real = !(RAGGED && MASKED) || columns.has(FIRST + j);
+        run[j][c] = real ? chunk.template get<Value>(within) : convert<Value>(padding);
+      }
+    }
+    return run;
+  }
+
+  // Stores value(j, c) for the first COUNT pixels. Each chunk is wholly real or wholly outside.
+  template <int COUNT, bool GLOBAL = true, class Source>
+  DEVICE static void write(Element* origin, Bounds columns, bool wanted, Source value) {
+    static_assert(PHASE == 0 && COUNT * CHANNELS % CHUNK == 0);
+    UNROLLED_FOR(q, COUNT * CHANNELS / CHUNK) {
+      const int first = q * CHUNK, j = first / CHANNELS;
+      const Chunk chunk = Chunk::of([&](int i) { return value((first + i) / CHANNELS, (first + i) % CHANNELS); });
+      Element* to = origin + j * PIXEL_STEP + first % CHANNELS * CHANNEL_STEP;
+      if (wanted && columns.has(j)) GLOBAL ? chunk.store_global(to) : chunk.store(to);
+    }
+  }
+
+ private:
+  template <bool GLOBAL>
+  DEVICE static Chunk load(const Element* from) {
+    if constexpr (RAGGED && GLOBAL) return {ptx::load_overhanging(reinterpret_cast<const Bits<Chunk::BYTES>*>(from))};
+    return Chunk::load(from);
+  }
+
+  // How many more pixels start in the chunk in which the current channel lies at `within`.
+  DEVICE static int pixels_after(int within, int channels_done) {
+    constexpr i64 PIXEL = PIXEL_STEP < 0 ? -PIXEL_STEP : PIXEL_STEP;
+    constexpr i64 CHANNEL = CHANNEL_STEP < 0 ? -CHANNEL_STEP : CHANNEL_STEP;
+    if constexpr (PIXEL == 0) {
+      return Bounds::FAR;
+    } else {
+      return (CHUNK - 1 - within + channels_done * CHANNEL) / PIXEL;
+    }
+  }
+};
+
+// The Pixels of the array whose constants start with NAME.
+#define PIXELS_OF(Element, NAME) \
+  Pixels<Element, NAME##_STEP_W, NAME##_STEP_C, NAME##_CHUNK, NAME##_PHASE, NAME##_RAGGED>

@@ -1,0 +1,104 @@
+// The gradient of pooling with windows that fit in registers. A thread owns a tile of cells, and each window that
+// overlaps the tile gives to them in row-major order: a gather, so the same bits on every run.
+#include "pool/operand.cuh"
+
+using Sum = Accumulator<OUTPUT>;
+using Index = Either<INDICES == Indices::Tap, u8, i64>;
+using Gradient = TILE_OPERAND(INPUT, WINDOWS, true);
+using Argmax = TILE_OPERAND(Index, ARGMAX, true);
+using Result = TILE_OPERAND(OUTPUT, CELLS, false);
+
+using CellRow = Several<Several<Sum, CHANNELS>, Width::STEP>;
+using Cells = Several<Several<CellRow, Height::STEP>, Depth::STEP>;
+
+// The tap by which a window holds a cell, or -1.
+template <class Along>
+DEVICE int tap_at(int window, int cell) {
+  const int offset = cell - Along::cell(window, 0);
+  return offset >= 0 && offset < Along::SPAN && offset % Along::DILATION == 0 ? offset / Along::DILATION : -1;
+}
+
+// Calls give(d, h) for each row of the tile that a row of windows covers.
+template <class Give>
+DEVICE void each_covered_row(int window_d, int window_h, Give give) {
+  UNROLLED_FOR(d, Depth::STEP)
+    UNROLLED_FOR(h, Height::STEP) {
+      if (tap_at<Depth>(window_d, d) >= 0 && tap_at<Height>(window_h, h) >= 0) give(d, h);
+    }
+}
+
+// Calls give(j, w, c) for each column w of the tile and the j-th of the windows that were read, if it covers w.
+template <class Give>
+DEVICE void each_covered_column(Give give) {
+  UNROLLED_FOR(j, Gradient::W::COUNT)
+    UNROLLED_FOR(w, Width::STEP) {
+      if (tap_at<Width>(Width::FIRST_WINDOW + j, w) >= 0)
+        UNROLLED_FOR(c, CHANNELS) give(j, w, c);
+    }
+}
+
+DEVICE void give_to_extremes(Cells& sums, const Gradient& dy, const Argmax& argmax, const FlatPositions& flat,
+                             int window_d, int window_h) {
+  const auto gradients = dy.read<Sum>(window_d, window_h, {});
+  // The low words are enough to tell the cells of one window apart.
+  const auto winners = argmax.read<u32>(window_d, window_h, 0);
+  each_covered_row(window_d, window_h, [&](int d, int h) {
+    const int tap_row = tap_at<Depth>(window_d, d) * Height::KERNEL + tap_at<Height>(window_h, h);
+    each_covered_column([&](int j, int w, int c) {
+      const u32 tap = tap_row * Width::KERNEL + tap_at<Width>(Width::FIRST_WINDOW + j, w);
+      const bool wins = INDICES == Indices::Tap ? winners[j][c] == tap
+                                                : winners[j][c] - u32(flat.origin) == u32(flat.offset(d, h, w));
+      if (wins) sums[d][h][w][c] += gradients[j][c];
+    });
+  });
+}
+
+// The windows of a row are summed across once, for all the rows of cells that they cover.
+DEVICE void give_to_all(Cells& sums, const Gradient& dy, const Grid<false>& cells, const Sizes& sizes, int window_d,
+                        int window_h) {
+  auto gradients = dy.read<Sum>(window_d, window_h, {});
+  if constexpr (KIND == Reduction::Avg && DIVISOR == 0) {
+    UNROLLED_FOR(j, Gradient::W::COUNT) {
+      const i64 divisor = tile_divisor(cells, sizes, window_d, window_h, Width::FIRST_WINDOW + j);
+      UNROLLED_FOR(c, CHANNELS) gradients[j][c] = quotient<OUTPUT>(gradients[j][c], Sum(max(int(divisor), 1)));
+    }
+  }
+  CellRow across = {};
+  each_covered_column([&](int j, int w, int c) { across[w][c] += gradients[j][c]; });
+  each_covered_row(window_d, window_h, [&](int d, int h) {
+    UNROLLED_FOR(w, Width::STEP)
+      UNROLLED_FOR(c, CHANNELS) sums[d][h][w][c] += across[w][c];
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
+    pool_backward(OUTPUT* __restrict__ result, const INPUT* __restrict__ gradient, const Index* __restrict__ indices,
+                  const Sizes sizes) {
+  const Assignment job(sizes);
+  if (job.idle) return;
+  const Gradient dy(gradient, sizes.windows, job, sizes);
+  const Argmax argmax(indices, sizes.indices, job, sizes);
+  const Result dx(result, sizes.cells, job, sizes);
+  const FlatPositions flat(job.tile, sizes);
+  load_staged(dy, {}, argmax);
+
+  Cells sums = {};
+  UNROLLED_FOR(i, Gradient::D::COUNT)
+    UNROLLED_FOR(j, Gradient::H::COUNT) {
+      if constexpr (INDICES == Indices::None) {
+        give_to_all(sums, dy, dx.bounds, sizes, Depth::FIRST_WINDOW + i, Height::FIRST_WINDOW + j);
+      } else {
+        give_to_extremes(sums, dy, argmax, flat, Depth::FIRST_WINDOW + i, Height::FIRST_WINDOW + j);
+      }
+    }
+
+  if (Gradient::STAGED && Result::STAGED) __syncthreads();  // the results overwrite the gradient
+  UNROLLED_FOR(d, Depth::STEP)
+    UNROLLED_FOR(h, Height::STEP) {
+      dx.write(d, h, [&](int w, int c) {
+        const Sum sum = sums[d][h][w][c];
+        return KIND == Reduction::Avg && DIVISOR != 0 ? quotient<OUTPUT>(sum, Sum(DIVISOR)) : sum;
+      });
+    }
+  store_staged(dx);
+}
