@@ -21,8 +21,8 @@ def is_dask(array: object) -> bool:
     return _is_instance(array, "dask.array", "Array")
 
 
-def is_masked(array: object) -> bool:
-    return _is_instance(getattr(array, "_meta", array), "numpy.ma", "MaskedArray")
+def is_masked(array: Any) -> bool:
+    return _is_instance(array._meta if is_dask(array) else array, "numpy.ma", "MaskedArray")
 
 
 def on_device(array: object) -> bool:
@@ -68,7 +68,11 @@ def accept_parameter(value: Any, name: str) -> Array | None:
     array = accept(value, name)
     if is_masked(array):
         raise TypeError(f"{name} cannot be masked; say what its masked cells hold, as with {name}.filled(0)")
-    return array.compute() if is_dask(array) else array
+    return _computed(array)
+
+
+def _computed(array: Array) -> Array:
+    return accept(array.compute(), "a chunk") if is_dask(array) else array
 
 
 def spec(array: Array | None, name: str) -> Spec | None:
@@ -108,7 +112,7 @@ def asarray(x: Any) -> Array:
             'or use x.filled(numpy.nan) with nan_policy="omit" or "interpolate"'
         )
     dtypes.checked(array.dtype, "x")
-    array = array.compute() if is_dask(array) else array
+    array = _computed(array)
     name = backend.get_backend()
     if name == "cuda":
         device.require_usable()
@@ -123,6 +127,5 @@ def asnumpy(x: Any) -> NDArray[Any]:
     >>> gp.asnumpy(gp.max_pool1d(gp.asarray([1, 5, 2, 3]), 2)).tolist()
     [5, 3]
     """
-    array = accept(x, "x")
-    host: NDArray[Any] = to_host(array.compute() if is_dask(array) else array)
+    host: NDArray[Any] = to_host(_computed(accept(x, "x")))
     return host

@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias
 
 from gpupool import arrays, host, reference
+from gpupool.arguments import LARGEST_SIZE
 from gpupool.backend import get_backend
 from gpupool.cuda import device, executable
 from gpupool.operation import Operation, Spec
@@ -36,6 +38,7 @@ def publish(request: Callable[Concatenate[int, Arguments], Request]) -> tuple[Ca
     """The public functions of ranks 1 to 3. In the docstring, {n} is the rank, and {ones} is "1, " n - 1 times."""
     functions = tuple(_of_rank(request, rank) for rank in (1, 2, 3))
     request.__doc__ = None  # a template is no example to run
+    request.__qualname__ += "{1,2,3}d"  # as Python's own errors about arguments will call it
     return functions
 
 
@@ -100,12 +103,13 @@ def checked(rules: Rules, options: tuple[Any, ...], operands: tuple[Any, Any, An
     specs = tuple(map(arrays.spec, (x, weight, bias), _NAMES))
     hashable = all(isinstance(option, Hashable) for option in options)
     operation = (_operation_for if hashable else apply_rules)(rules, options, specs)
-    out = operands[3]
+    out, shape = operands[3], operation.result_shape(x.shape, () if weight is None else weight.shape)
+    if math.prod(shape) > LARGEST_SIZE and not arrays.is_dask(x):
+        raise ValueError(f"the result would have shape {shape}, over 2**40 elements; check stride and padding")
     if out is not None:
-        shape = operation.result_shape(x.shape, () if weight is None else weight.shape)
         out = accept_out(out, shape, operation.dtype, dict(zip(_NAMES, (x, weight, bias), strict=True)))
     if operation.interpolates:
-        refuse_negative(arrays.to_host(weight))
+        operation = operation.for_weights(arrays.to_host(weight))
     if arrays.is_dask(x) and operation.return_indices:
         raise ValueError("return_indices is not available for a Dask array; compute the input first")
     return Call(operation, x, weight, bias, out)
@@ -120,11 +124,6 @@ def apply_rules(rules: Rules, options: tuple[Any, ...], specs: tuple[Spec | None
 
 
 _operation_for = functools.lru_cache(executable.CACHED_CALLS)(apply_rules)
-
-
-def refuse_negative(weight: Array) -> None:
-    if (weight < 0).any():
-        raise ValueError('nan_policy="interpolate" takes a weighted mean, so weight cannot hold negative values')
 
 
 def _run(call: Call) -> tuple[Array, Array | None]:

@@ -13,6 +13,7 @@ from gpupool.cuda import device, streaming
 from gpupool.masked import Run
 from gpupool.operation import Operation
 from gpupool.partials import Outcome
+from gpupool.problem import Convolution
 from gpupool.views import Array
 
 BLOCK_BYTES = 32 * 2**20
@@ -51,38 +52,50 @@ def run(
     compute: Run = streaming.run if on_gpu else reference.run
     if arrays.is_masked(x) or arrays.is_masked(out):
         x, compute = np.ma.asarray(x), functools.partial(masked.run, compute)
-    if cut := _blocks(operation, x, weight, on_gpu):
-        return _run_blocks(cut, compute, x, weight, bias, out)
+    job = Job.of(operation, x, weight)
+    if budget := _block_bytes(job, x, on_gpu):
+        return _run_blocks(job, budget, compute, x, weight, bias, out)
     return compute(operation, x, weight, bias, out)
 
 
-def _blocks(operation: Operation, x: Array, weight: Array | None, on_gpu: bool) -> slabs.Tiling | None:
-    """A large masked array goes in blocks to bound its temporaries, and long work in NumPy to show its progress."""
+def _block_bytes(job: Job, x: Array, on_gpu: bool) -> int | None:
+    """Blocks bound the temporaries of a mask or an unpooled result, and let long work in NumPy show its progress."""
     if on_gpu and not arrays.is_masked(x):
         return None
-    job = Job.of(operation, x, weight)
+    problem = job.operation.problem
     total, seconds = slabs.total_bytes(job, x.itemsize), 0 if on_gpu else cost.numpy_seconds(job, x.dtype)
     if seconds > _LONG_SECONDS:
         budget = min(BLOCK_BYTES, math.ceil(total * _BLOCK_SECONDS / seconds))
     elif arrays.is_masked(x) and total > BLOCK_BYTES:
         budget = BLOCK_BYTES
+    elif _unpooled_bytes(job) > max(total, BLOCK_BYTES):
+        budget = BLOCK_BYTES // 4
     else:
         return None
     # NumPy pools overlapping windows in logarithmic time only if a block holds many of them whole.
-    pooling = pooling_of(operation.problem)
+    pooling = pooling_of(problem)
     overlapping = [axis.span for axis in pooling.axes if axis.out > 1 and axis.span > axis.stride] if pooling else []
-    return slabs.tile(job, x, max(budget, _WINDOWS_OF_A_BLOCK * math.prod(overlapping) * x.itemsize))
+    return int(max(budget, _WINDOWS_OF_A_BLOCK * math.prod(overlapping) * x.itemsize))
+
+
+def _unpooled_bytes(job: Job) -> int:
+    """What NumPy would hold at once: all of a transposed result, or else a pooling window of every filter."""
+    problem = job.operation.problem
+    if not isinstance(problem, Convolution) or not problem.pool:
+        return 0
+    spans = [min(axis.span, axis.size) for axis in problem.pool.axes]
+    cells = (job.result_shape[0], *problem.sizes) if problem.transposed else spans
+    return math.prod(cells) * job.result_shape[1] * job.operation.dtype.itemsize
 
 
 def _run_blocks(
-    cut: slabs.Tiling, run_block: Run, x: Array, weight: Array | None, bias: Array | None, out: Array | None
+    job: Job, budget: int, run_block: Run, x: Array, weight: Array | None, bias: Array | None, out: Array | None
 ) -> tuple[Array, Array | None]:
-    job = cut.job
     parameters, results = job.parameters(weight, bias), slabs.empty_results(job, x, out)
 
     def compute(piece: Piece, cells: Array) -> Outcome:
         block = slabs.read(cells, piece, border_of(job.operation.problem))
         return partials.evaluate(job, piece, run_block, arrays.to_host, block, *parameters)
 
-    slabs.fill(cut, compute, x, results)
+    slabs.fill(slabs.tile(job, x, budget), compute, x, results)
     return slabs.restored(job, x, out, results)

@@ -45,7 +45,8 @@ def run(
 
 def keep_fill_value(result: Array, x: Array) -> None:
     if result.dtype == dtypes.native(x.dtype) and not dtypes.is_bfloat16(x.dtype):
-        result.fill_value = x[...].fill_value
+        with np.errstate(over="ignore"):  # NumPy's default of 1e20 is too large for float16
+            result.fill_value = x[...].fill_value
 
 
 def _filled(data: Array, mask: Array, value: Any, dtype: dtypes.DType | None = None) -> Array:
@@ -63,7 +64,8 @@ def _pool(run_plain: Run, operation: Operation, problem: Pooling, data: Array, m
     elif problem.kind == "avg":
         wide = dtypes.accumulator(data.dtype, operation.dtype)
         sums, indices = run_plain(Operation(total, wide, operation.layout), _filled(data, mask, 0))
-        values = np.divide(sums, np.maximum(counts, 1), out=sums).astype(operation.dtype, copy=False)
+        with np.errstate(all="ignore"):
+            values = np.divide(sums, np.maximum(counts, 1), out=sums).astype(operation.dtype, copy=False)
     else:
         values, indices = run_plain(operation, _filled(data, mask, dtypes.neutral(data.dtype, problem.kind)))
     if indices is not None:

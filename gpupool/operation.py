@@ -1,7 +1,10 @@
 """A call that has been checked against its arrays' shapes and dtypes, and no longer depends on where they are."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gpupool.dtypes import INT64, DType
 from gpupool.engine import Engine, as_dtype
@@ -9,6 +12,9 @@ from gpupool.operands import Filters, Layout
 from gpupool.problem import Convolution, Problem
 from gpupool.transposed import convolve_transposed
 from gpupool.views import Array, Order, Shape, broadcast, memory_order
+
+# In a wide hole only a filter's far tail is left, and in float32 its products with faint cells would underflow to 0.
+_TINY_WEIGHT = 1e-12
 
 
 class Spec(NamedTuple):
@@ -32,6 +38,15 @@ class Operation:
     @property
     def interpolates(self) -> bool:
         return isinstance(self.problem, Convolution) and self.problem.interpolate
+
+    def for_weights(self, weight: NDArray[Any]) -> "Operation":
+        """Interpolation depends on the weight's values, so a call that `interpolates` asks this every time."""
+        assert isinstance(self.problem, Convolution)
+        if (weight < 0).any():
+            raise ValueError('nan_policy="interpolate" takes a weighted mean, so weight cannot hold negative values')
+        if not ((weight > 0) & (weight < np.float32(_TINY_WEIGHT))).any():
+            return self
+        return replace(self, problem=replace(self.problem, in_float64=True))
 
     def require_gradient(self) -> None:
         pool = self.problem.pool if isinstance(self.problem, Convolution) else self.problem

@@ -33,7 +33,7 @@ def accept_out(out: Any, shape: Shape, dtype: DType, inputs: Mapping[str, Array 
         raise ValueError(f"out has dtype {target.dtype}, but the result has dtype {dtype}")
     _check_writable(target)
     for name, array in inputs.items():
-        if array is not None and _place(array) == _place(x) and _overlap(_addresses(target), _addresses(array)):
+        if array is not None and _place(array) == _place(x) and _shares_cells(target, array):
             raise ValueError(f"out overlaps {name} in memory, and inputs are never written; pass a separate array")
     return target
 
@@ -42,14 +42,33 @@ def _place(array: Array) -> str:
     return f"GPU {array.data.device_id}" if arrays.on_device(array) else "the host"
 
 
-def _addresses(array: Array) -> NDArray[Any]:
+def _shares_cells(out: Array, array: Array) -> bool:
+    """In memory, in a mask, or in a file that is mapped twice."""
+    masks = [np.ma.getmask(each) for each in (out, array) if arrays.is_masked(each)]
+    if len(masks) == 2 and all(mask.ndim for mask in masks) and _overlap(*masks):
+        return True
+    ours, theirs = _mapping(out), _mapping(array)
+    shift = 0
+    if ours is not None and theirs is not None and ours.filename and ours.filename == theirs.filename:
+        shift = (theirs.ctypes.data - theirs.offset) - (ours.ctypes.data - ours.offset)
+    return _overlap(_addresses(out, shift), _addresses(array))
+
+
+def _mapping(array: Array) -> Any:
+    """The whole `numpy.memmap` that the array is a view of, if any."""
+    whole = None
+    while isinstance(array, np.ndarray):
+        whole, array = array if isinstance(array, np.memmap) else whole, array.base
+    return whole
+
+
+def _addresses(array: Array, shift: int = 0) -> NDArray[Any]:
     """A NumPy array at the same addresses, for NumPy's overlap test. It is never read."""
-    if not arrays.on_device(array):
-        return np.asarray(array)
     if not array.size:
         return np.empty(0)
+    address = shift + (array.data.ptr if arrays.on_device(array) else array.ctypes.data)
     layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.dtype.itemsize}"}
-    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (array.data.ptr, True), "version": 3}))
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (address, True), "version": 3}))
 
 
 def _overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
@@ -70,5 +89,7 @@ def _check_writable(out: Array) -> None:
     if not arrays.on_device(out):
         if not out.flags.writeable:
             raise ValueError("out is read-only")
+        if getattr(out, "hardmask", False):
+            raise ValueError("out has a hard mask, which would hide results; call out.soften_mask() first")
     elif any(step % itemsize for step in (out.data.ptr, *(stride for stride, _ in axes))):
         raise ValueError(f"out is not aligned to its {itemsize}-byte elements, as an array on a GPU must be")

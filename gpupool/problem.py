@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupool import arguments
+from gpupool import arguments, dtypes
 from gpupool.arguments import Padding, Sizes
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "gelu", "sigmoid", "tanh")
@@ -152,6 +152,10 @@ class Convolution(Windows):
     tf32: bool = False
     interpolate: bool = False
     transposed: bool = False
+    in_float64: bool = False  # whatever the result's type is
+
+    def accumulator(self, source: dtypes.DType, result: dtypes.DType) -> dtypes.DType:
+        return dtypes.FLOAT64 if self.in_float64 else dtypes.accumulator(source, result)
 
     @property
     def unpooled_sizes(self) -> tuple[int, ...]:

@@ -1,22 +1,33 @@
-"""Transposed convolution, which is also the input gradient: one forward convolution for each stride phase."""
+"""Transposed convolution, which is also the input gradient: one forward convolution for each stride phase.
+
+Neighbouring phases that read the same cells can share a convolution, as extra filters whose results are interleaved.
+"""
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from gpupool.engine import Engine
 from gpupool.problem import Axis, Convolution
-from gpupool.views import Array, broadcast, memory_order, window
+from gpupool.views import Array, broadcast, memory_order, unfold, window
+
+# Interleaving costs a pass over the result. Phases that write whole pixels of channels repay it only if they are many.
+_MOST_SEPARATE_PHASES = 8
 
 
 class Phase(NamedTuple):
-    """Every stride-th result cell along one axis, as a stride-1 convolution of `sources` with `taps`."""
+    """Every stride-th result cell along one axis, as a stride-1 convolution of `sources` with `taps`.
+
+    It stands for `width` phases, each with its targets and its taps one further on.
+    """
 
     targets: range
     sources: range
     taps: range
     axis: Axis
+    width: int = 1
 
 
 def phases(axis: Axis) -> list[Phase]:
@@ -36,6 +47,18 @@ def phases(axis: Axis) -> list[Phase]:
     return found
 
 
+def _merged(separate: list[Phase]) -> list[Phase]:
+    merged: list[Phase] = []
+    for phase in separate:
+        last = merged[-1] if merged else phase
+        offsets = phase.targets.start - last.targets.start, phase.taps.start - last.taps.start
+        if offsets == (last.width, last.width) and (phase.sources, phase.axis) == (last.sources, last.axis):
+            merged[-1] = last._replace(width=last.width + 1)
+        else:
+            merged.append(phase)
+    return merged
+
+
 def convolve_transposed(
     engine: Engine, problem: Convolution, x: Array, weight: Array, bias: Array | None, y: Array
 ) -> None:
@@ -49,8 +72,35 @@ def convolve_transposed(
     if math.prod(sum(len(phase.targets) for phase in along) for along in reached) < math.prod(problem.sizes):
         untouched = None if bias is None else broadcast(bias.reshape((1, bias.size, 1, 1, 1)), y.shape)
         engine.transform(untouched, y, problem.activation)
+    writes_whole_pixels = memory_order(y)[-1] == 1 and y.shape[1] > 1
+    if not writes_whole_pixels or math.prod(map(len, reached)) > _MOST_SEPARATE_PHASES:
+        reached = [_merged(along) for along in reached]
     swapped = weight.transpose((0, 2, 1, 3, 4, 5))
     for combination in itertools.product(*reached):
-        targets, sources, taps, axes = zip(*combination, strict=True)
-        forward = replace(problem, axes=axes, transposed=False)
-        engine.convolve(forward, window(x, sources), window(swapped, taps), bias, window(y, targets))
+        targets, sources, taps, axes, widths = zip(*combination, strict=True)
+        forward, cells = replace(problem, axes=axes, transposed=False), window(x, sources)
+        if math.prod(widths) == 1:
+            engine.convolve(forward, cells, window(swapped, taps), bias, window(y, targets))
+        else:
+            filters, results = unfold(swapped, taps, widths), unfold(y, targets, widths)
+            sums = _convolve_stacked(engine, forward, cells, filters, bias, memory_order(y, memory_order(x)))
+            engine.transform(sums, results.transpose((0, 1, 5, 6, 7, 2, 3, 4)))
+
+
+def _convolve_stacked(
+    engine: Engine, problem: Convolution, x: Array, filters: Array, bias: Array | None, order: Sequence[int]
+) -> Array:
+    """From (groups, filters, channels, *taps, *phases) to (N, filters, *phases, *windows)."""
+    groups, count, channels = filters.shape[:3]
+    taps, widths = filters.shape[3:6], filters.shape[6:]
+    stacked = count * math.prod(widths)
+    weight = engine.empty((groups, stacked, channels, *taps), filters.dtype)
+    by_phase = filters.transpose((0, 1, 6, 7, 8, 2, 3, 4, 5))
+    engine.transform(by_phase, weight.reshape(by_phase.shape))
+    offsets = None
+    if bias is not None:
+        offsets, shape = engine.empty((groups * stacked,), bias.dtype), (bias.size, math.prod(widths))
+        engine.transform(broadcast(bias.reshape((bias.size, 1)), shape), offsets.reshape(shape))
+    sums = engine.empty((x.shape[0], groups * stacked, *problem.outs), filters.dtype, tuple(order))
+    engine.convolve(problem, x, weight, offsets, sums)
+    return sums.reshape((x.shape[0], groups * count, *widths, *problem.outs))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gpupool.dtypes import DType
 
@@ -132,6 +133,16 @@ def window(array: Array, parts: Sequence[range]) -> Array:
     """The part of `array` that `parts` select on its last axes."""
     slices = tuple(slice(part.start, part.stop if part.stop >= 0 else None, part.step) for part in parts)
     return array[(slice(None),) * (array.ndim - len(parts)) + slices]
+
+
+def unfold(array: Array, starts: Sequence[range], widths: Sequence[int]) -> Array:
+    """As `window`, with an extra axis for each of `starts` along which `widths` adjacent cells follow the one there."""
+    firsts, spatial = window(array, starts), slice(-len(starts), None)
+    shape = (*firsts.shape, *widths)
+    if isinstance(array, View):
+        return replace(firsts, shape=shape, steps=firsts.steps + array.steps[spatial])
+    runs = sliding_window_view(array, widths, tuple(range(array.ndim))[spatial], writeable=array.flags.writeable)
+    return window(runs, [*starts, *map(range, widths)])
 
 
 def memory_order(array: Array, default: Order | None = None) -> Order:

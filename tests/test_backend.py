@@ -1,9 +1,11 @@
 """The backend switch, `explain`, and what a repeated call costs and keeps."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -153,3 +155,10 @@ def test_changing_a_result_does_not_change_its_pullback(backend):
         before = gp.asnumpy(pullback([1, 1])[0])
         y[...] = -5
         assert gp.asnumpy(pullback([1, 1])[0]).tolist() == before.tolist()
+
+
+def test_a_forked_worker_does_not_choose_its_parents_gpu(emulator):
+    emulator.run(gp.max_pool2d, X, 2)
+    with warnings.catch_warnings(action="ignore"), multiprocessing.get_context("fork").Pool(1) as workers:
+        assert "spawn" in workers.apply(device.unusable_reason)
+    assert device.unusable_reason() is None

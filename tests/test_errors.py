@@ -26,6 +26,8 @@ def case(error, words, op, *args, **kwargs):
         case(ValueError, "stride must be one number", gp.max_pool2d, X, 2, (1, 1, 1)),
         case(ValueError, "padding must be at least 0", gp.avg_pool2d, X, 2, padding=-1),
         case(ValueError, "padding must be at most", gp.conv2d, X, W, padding=10**9),
+        case(ValueError, "check stride and padding", gp.conv2d, X, W, padding=10**6),
+        case(ValueError, "window of over", gp.avg_pool3d, X[0], 2**22, 2**22, "same"),
         case(ValueError, '"same" needs', gp.max_pool2d, X, 10**9, padding="same"),
         case(ValueError, r"as in \[\(1, 2\)\]", gp.conv1d, X[0, 0, 0], [1], padding=(1, 2)),
         case(ValueError, "'valid', 'same'", gp.conv2d, X, W, padding="full"),
@@ -143,3 +145,12 @@ def test_padding_and_gaps_far_wider_than_the_input_cost_nothing(backend):
     assert backend.run(gp.max_pool2d, x, 10**9, ceil_mode=True).tolist() == [[4]]
     assert backend.run(gp.max_pool2d, x, 3, 1, far, far).tolist() == x.tolist()
     assert backend.run(gp.max_pool2d, x, 2 * far + 1, 1, far).tolist() == [[4, 4], [4, 4]]
+
+
+def test_out_may_not_be_the_inputs_part_of_its_file(tmp_path):
+    np.arange(4096.0).tofile(tmp_path / "cells")
+    x = np.memmap(tmp_path / "cells", "f8", "r", offset=8 * 1000)[:4]
+    both = np.memmap(tmp_path / "cells", "f8", "r+")
+    with pytest.raises(ValueError, match="overlaps input"):
+        gp.max_pool1d(x, 2, out=both[1003:1005])
+    assert gp.max_pool1d(x, 2, out=both[1004:1006]).tolist() == [1001, 1003]

@@ -35,12 +35,11 @@ def test_blocks_leave_no_seams(host, rng):
     call = calls.pick(rng, pieces.any_call, pieces.masked_call)(rng)
     want, share = pieces.whole(call), calls.pick(rng, 2, 5, 12, 40)
 
-    def blocks(operation, x, weight, on_gpu):
-        job = Job.of(operation, x, weight)
-        return slabs.tile(job, x, max(slabs.total_bytes(job, x.itemsize) // share, 1))
+    def block_bytes(job, x, on_gpu):
+        return max(slabs.total_bytes(job, x.itemsize) // share, 1)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(host_module, "_blocks", blocks)
+        patch.setattr(host_module, "_block_bytes", block_bytes)
         pieces.assert_same(call.op(*call.operands, **call.keywords), want, call.keywords)
 
 

@@ -216,3 +216,7 @@ def test_out_may_not_overlap_the_input(backend):
     with pytest.raises(ValueError, match="overlaps input"):
         gp.conv1d(x, weight, out=x[1:])
     assert_is(gp.asnumpy(x), [1, 2, 3, 4])
+
+
+def test_windows_of_only_padding_beside_a_long_one(backend):
+    assert_is(backend.run(gp.sum_pool2d, np.ones((8, 2), np.float32), (8, 1), (8, 5), (0, 1)), [[0]])

@@ -3,6 +3,7 @@
 import warnings
 
 import astropy.convolution
+import astropy.table
 import numpy as np
 import pytest
 from hypothesis import given
@@ -108,3 +109,22 @@ def test_a_masked_out_takes_the_results_mask(backend):
 def test_asarray_refuses_a_mask():
     with pytest.raises(TypeError, match="filled"):
         gp.asarray(np.ma.masked_equal([1, 2], 1))
+
+
+def test_faint_cells_under_a_filters_far_tail_do_not_underflow(backend):
+    x, weight = np.array([1e-17, np.nan, 1e-17], "f4"), np.array([1e-30, 1, 1e-30], "f4")
+    assert_allclose(backend.run(gp.conv1d, x, weight, nan_policy="interpolate"), x[:1], rtol=1e-6, strict=True)
+
+
+def test_masked_arrays_of_other_kinds(backend):
+    column = astropy.table.MaskedColumn([1.0, 9, 3, 5], mask=[0, 1, 0, 0])
+    assert gp.avg_pool1d(column, 2).tolist() == [1, 4]
+    assert gp.max_pool1d(np.ma.MaskedArray(np.array([1, 9], "f2"), [0, 1]), 2).tolist() == [1]
+
+
+def test_out_may_neither_share_the_inputs_mask_nor_have_a_hard_one():
+    x = np.ma.MaskedArray(np.arange(4.0), [0, 0, 1, 0])
+    with pytest.raises(ValueError, match="overlaps input"):
+        gp.conv1d(x, [1, 1, 1], padding=1, out=np.ma.MaskedArray(np.empty(4), x.mask))
+    with pytest.raises(ValueError, match="hard mask"):
+        gp.max_pool1d(x, 2, out=np.ma.MaskedArray(np.empty(2), [1, 1], hard_mask=True))

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import os
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -31,6 +32,7 @@ _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 # cupy.ndarray, once CuPy is loaded. Until then no call can have been given one that it has seen before.
 array_type: type | None = None
+_forked_after_start = False
 
 
 def _import_cupy() -> Any:
@@ -51,6 +53,8 @@ def cupy() -> Any:
 @functools.cache
 def unusable_reason() -> str | None:
     """What stops the CUDA backend from running, or None."""
+    if _forked_after_start:
+        return 'this process was forked after CUDA had started; use the "spawn" start method'
     try:
         module = cupy()
     except BackendError as error:
@@ -90,6 +94,17 @@ def forget() -> None:
     array_type = None
     for cached in (cupy, unusable_reason, describe, _idle_streams, foreign_stream):
         cached.cache_clear()
+
+
+def _note_fork() -> None:
+    """CUDA does not survive a fork, so "auto" must not choose it in a forked worker because its parent could."""
+    global _forked_after_start
+    _forked_after_start = _forked_after_start or describe.cache_info().currsize > 0
+    unusable_reason.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def current() -> int:
@@ -177,7 +192,9 @@ def upload(array: NDArray[Any]) -> DeviceArray:
     """A dense copy on the current device, in the same memory order and in native byte order."""
     order = memory_order(array)
     dense = np.require(array.transpose(order), dtypes.native(array.dtype), ("C", "A"))
-    return cupy().asarray(dense, blocking=True).transpose(inverse(order))
+    copy = upload_pinned(dense).transpose(inverse(order))
+    current_stream().synchronize()  # the caller is free to change or drop the array
+    return copy
 
 
 def download(array: DeviceArray) -> NDArray[Any]:
@@ -194,7 +211,7 @@ def empty_pinned(shape: Shape, dtype: dtypes.DType, order: Order) -> NDArray[Any
 
 
 def upload_pinned(array: NDArray[Any]) -> DeviceArray:
-    """As `upload`, for a dense pinned array, which must be kept until the current stream has copied it."""
+    """Starts the copy of a dense array, which must be kept until the current stream has done it."""
     order = memory_order(array)
     dense = array.transpose(order)
     copy = cupy().empty(dense.shape, dense.dtype)

@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool import dtypes
+from gpupool.reference.blocks import blocks
+from gpupool.views import memory_order, window
 
 Values: TypeAlias = NDArray[Any]
 
+_BLOCK_CELLS = 2**16
 _LEAKY_SLOPE = 0.01
 _NORMAL_REACH = 10  # beyond it the normal distribution's share is 0 or 1 to every digit
 _NORMAL_GRID = 512
@@ -70,12 +73,19 @@ def activate(activation: str | None, values: Values) -> Any:
 
 
 def transform(source: Values | None, target: Values, activation: str | None = None) -> None:
-    values = np.zeros(1, target.dtype) if source is None else source
+    values = np.broadcast_to(np.zeros(1, target.dtype), target.shape) if source is None else source
     if activation:
-        values = activate(activation, values.astype(dtypes.accumulator(values.dtype, target.dtype), copy=False))
-    target[...] = values
+        _in_blocks(_ACTIVATIONS[activation], target, values)
+    else:
+        target[...] = values
 
 
 def times_slope(activation: str, sums: Values, dy: Values, target: Values) -> None:
-    wide = dtypes.accumulator(target.dtype, target.dtype)
-    target[...] = _TIMES_SLOPE[activation](sums.astype(wide, copy=False), dy.astype(wide, copy=False))
+    _in_blocks(_TIMES_SLOPE[activation], target, sums, dy)
+
+
+def _in_blocks(function: Callable[..., Any], target: Values, *sources: Values) -> None:
+    wide = dtypes.accumulator(sources[0].dtype, target.dtype)
+    if target.size:
+        for box in blocks(target.shape, memory_order(target), lambda sides: math.prod(sides) <= _BLOCK_CELLS):
+            window(target, box)[...] = function(*(window(source, box).astype(wide, copy=False) for source in sources))

@@ -34,7 +34,7 @@ class _Block(NamedTuple):
 def convolve(
     problem: Convolution, x: NDArray[Any], weight: NDArray[Any], bias: NDArray[Any] | None, y: NDArray[Any]
 ) -> None:
-    filters = _Filters(problem, weight, bias, dtypes.accumulator(x.dtype, y.dtype))
+    filters = _Filters(problem, weight, bias, problem.accumulator(x.dtype, y.dtype))
     if problem.pool is None:
         filters.apply(x, y, [range(out) for out in problem.outs])
         return

@@ -63,7 +63,7 @@ def _is_innermost(array: NDArray[Any], dim: int) -> bool:
 
 def _reduce_bins(array: NDArray[Any], dim: int, out: int, ufunc: np.ufunc) -> Any:
     """Windows that lie side by side take one pass."""
-    bins = array.reshape(*array.shape[:dim], out, -1, *array.shape[dim + 1 :])
+    bins = array.reshape(*array.shape[:dim], out, array.shape[dim] // out, *array.shape[dim + 1 :])
     if _is_innermost(array, dim):  # where `reduce` would start a loop for each window
         return np.einsum(bins, range(bins.ndim), [axis for axis in range(bins.ndim) if axis != dim + 1])
     return ufunc.reduce(bins, dim + 1)
@@ -87,16 +87,19 @@ def reduce_runs(state: State, dim: int, starts: NDArray[Any], stops: NDArray[Any
 
 def _halve(state: State, dim: int, out: int, taps: int, stride: int, dilation: int, reducer: Reducer) -> State:
     """Joins neighbouring taps into pairs, at only the places where a pair starts; then the window is half as long."""
-    if taps == 1:
-        return _every(state, dim, 0, out, stride)
-    pairs = taps // 2
-    pair_dilation = 2 * dilation if pairs > 1 else 0
-    spacing = math.gcd(stride, pair_dilation) or 1
-    count = ((out - 1) * stride + (pairs - 1) * pair_dilation) // spacing + 1
-    joined = reducer.join(_every(state, dim, 0, count, spacing), _every(state, dim, dilation, count, spacing))
-    last = _every(state, dim, (taps - 1) * dilation, out, stride) if taps % 2 else None
-    result = _halve(joined, dim, out, pairs, stride // spacing, pair_dilation // spacing, reducer)
-    return reducer.join(result, last) if last else result
+    tail = None  # the odd taps that were left over, joined
+    while taps > 1:
+        if taps % 2:
+            last = _every(state, dim, (taps - 1) * dilation, out, stride)
+            tail = reducer.join(last, tail) if tail else last
+        taps //= 2
+        pair_dilation = 2 * dilation if taps > 1 else 0
+        spacing = math.gcd(stride, pair_dilation) or 1
+        count = ((out - 1) * stride + (taps - 1) * pair_dilation) // spacing + 1
+        state = reducer.join(_every(state, dim, 0, count, spacing), _every(state, dim, dilation, count, spacing))
+        stride, dilation = stride // spacing, pair_dilation // spacing
+    state = _every(state, dim, 0, out, stride)
+    return reducer.join(state, tail) if tail else state
 
 
 def _every(state: State, dim: int, start: int, count: int, step: int) -> State:

@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from gpupool import dtypes, reference
 from gpupool.backend import get_backend
 from gpupool.cuda import executable
-from gpupool.dispatch import refuse_negative
 from gpupool.dtypes import DType
 from gpupool.engine import Task
+from gpupool.operation import Operation
 from gpupool.views import WIDEST_ACCESS, View, memory_order
 
 # make_task(settings, *views) checks a call and gives its task.
@@ -66,6 +67,11 @@ def is_eager() -> bool:
     )
 
 
+def is_plain(tensor: Tensor | None) -> bool:
+    """Whether the tensor is just what its memory holds."""
+    return tensor is None or (type(tensor) in (Tensor, Parameter) and not tensor.is_neg())
+
+
 def uses_kernels(tensor: Tensor) -> bool:
     return tensor.is_cuda and get_backend() != "numpy"
 
@@ -113,7 +119,7 @@ def _prepare(call: Hashable, make_task: MakeTask, settings: Hashable, tensors: S
     program = executable.executable_for(task, signatures)
     results = [(position, empty_as(view, "meta")) for position, view in program.plan.new_results]
     prepared = _Prepared(program, device, [(position, t.shape, t.stride(), t.dtype) for position, t in results])
-    if not _interpolates(task):  # which has to look at the weights every time
+    if not (isinstance(task, Operation) and task.interpolates):
         executable.remember(call, prepared)
     return prepared
 
@@ -123,16 +129,12 @@ def _checked_task(make_task: MakeTask, settings: Hashable, tensors: Sequence[Any
     if len(devices) > 1:
         raise ValueError(f"input, weight and bias must be on one device, but are on {' and '.join(devices)}")
     task = make_task(settings, *map(view_of, tensors))
-    if _interpolates(task):
-        refuse_negative(tensors[1])
+    if isinstance(task, Operation) and task.interpolates:
+        return task.for_weights(_to_numpy(tensors[1]))
     return task
 
 
-def _interpolates(task: Task) -> bool:
-    return bool(getattr(task, "interpolates", False))
-
-
-def _to_numpy(tensor: Tensor | None) -> NDArray[Any] | None:
+def _to_numpy(tensor: Tensor | None) -> Any:
     if tensor is None:
         return None
     if tensor.dtype == torch.bfloat16:

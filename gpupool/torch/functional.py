@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn import Parameter
 
 from gpupool.cuda.executable import CACHED_CALLS
 from gpupool.torch import bridge, ops
@@ -22,8 +21,10 @@ def on_tensors(op: Any) -> Callable[..., Any]:
 
     @functools.wraps(op, assigned=("__name__", "__qualname__"), updated=())
     def function(*args: Any, layout: str | None = None, **kwargs: Any) -> Any:
-        if isinstance(kwargs.get("dtype"), torch.dtype):
-            kwargs["dtype"] = _DTYPE_NAMES.get(kwargs["dtype"], str(kwargs["dtype"]))
+        if kwargs.get("dtype") is not None:
+            if kwargs["dtype"] not in _DTYPE_NAMES:
+                raise TypeError(f"dtype must be one of PyTorch's real types, but got {kwargs['dtype']!r}")
+            kwargs["dtype"] = _DTYPE_NAMES[kwargs["dtype"]]
         _, options, (input, weight, bias, out) = request(rank, *args, layout=layout or "channels_first", **kwargs)
         if out is not None:
             raise TypeError("gpupool.torch takes no out=, as torch.nn.functional takes none")
@@ -66,7 +67,7 @@ def _perform(options: tuple[Any, ...], input: Tensor, weight: Tensor | None, bia
         if not isinstance(tensor, Tensor):
             raise TypeError(f"bias must be a tensor or None, but got {type(tensor).__name__}")
         saves = saves or (tensor.requires_grad and torch.is_grad_enabled())
-        ordinary = ordinary and type(tensor) in (Tensor, Parameter) and not tensor.is_neg()
+        ordinary = ordinary and bridge.is_plain(tensor)
     # In plain eager mode PyTorch's dispatcher has nothing to add, and going through it takes longer than the launch.
     direct = ordinary and bridge.uses_kernels(input)
     if direct and not saves:

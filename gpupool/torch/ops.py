@@ -35,8 +35,8 @@ torch.library.define(
 )
 torch.library.define(
     "gpupool::backward",
-    "(Tensor grad, Tensor input, Tensor? weight, Tensor? sums, Tensor? argmax, str call, bool of_input, "
-    "bool of_weight, int[]? bias_shape, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
+    "(Tensor grad, Tensor input, Tensor? weight, Tensor? sums, Tensor? argmax, str call, SymInt[] input_strides, "
+    "bool of_input, bool of_weight, int[]? bias_shape, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.needs_fixed_stride_order,),
 )
 
@@ -77,10 +77,10 @@ def _forward_task(settings: tuple[str, bool], *views: View | None) -> Task:
 
 
 def _backward_task(settings: tuple[Any, ...], grad: Any, input: Any, weight: Any, *saved: Any) -> Backward:
-    call, of_input, of_weight, bias_shape, bias_dtype = settings
+    call, input_strides, of_input, of_weight, bias_shape, bias_dtype = settings
     operation = operation_of(_options(call), input, weight)
     bias = None if bias_shape is None else View.dense(0, bridge.numpy_dtype(bias_dtype), bias_shape)
-    wanted = (input if of_input else None, weight if of_weight else None, bias)
+    wanted = (replace(input, steps=input_strides) if of_input else None, weight if of_weight else None, bias)
     return Backward(operation, *(Blueprint.of(view, operation.dtype) if view else None for view in wanted))
 
 
@@ -116,8 +116,7 @@ def _view(blueprint: Blueprint) -> View:
 
 def _backward_call(*arguments: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The backward operator's arguments as (settings, tensors)."""
-    call, of_input, of_weight, bias_shape, bias_dtype = arguments[5:]
-    return (call, of_input, of_weight, None if bias_shape is None else tuple(bias_shape), bias_dtype), arguments[:5]
+    return tuple(tuple(item) if isinstance(item, list) else item for item in arguments[5:]), arguments[:5]
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -139,7 +138,9 @@ def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
     ctx.bias = (None, None) if bias is None else ([int(size) for size in bias.shape], bias.dtype)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    kept = _present(sums)
+    kept, ctx.input_strides = _present(sums), input.stride()
+    if weight is None and _present(argmax) is None:
+        input = input.new_empty(()).expand(input.shape)  # a sum's gradient needs its input's shape alone
     activated = not _ACTIVATIONS.isdisjoint(_options(ctx.call))
     ctx.save_for_backward(input, weight, result if activated and kept is None else kept, _present(argmax))
 
@@ -149,9 +150,10 @@ def _pull_back(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, .
     if grad is None:
         return (None,) * 5
     bias = ctx.bias if needs[2] else (None, None)
-    direct = bridge.is_eager() and type(grad) is Tensor and not torch.is_grad_enabled() and not grad.is_neg()
+    tensors = grad, *ctx.saved_tensors
+    direct = bridge.is_eager() and not torch.is_grad_enabled() and all(map(bridge.is_plain, tensors))
     backward: Any = _backward if direct else torch.ops.gpupool.backward
-    gradients = backward(grad, *ctx.saved_tensors, ctx.call, needs[0], needs[1], *bias)
+    gradients = backward(*tensors, ctx.call, ctx.input_strides, needs[0], needs[1], *bias)
     return *(gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)), None, None
 
 
@@ -177,7 +179,7 @@ def _pull_back_twice(ctx: Any, of_input: Any, of_weight: Any, of_bias: Any) -> t
     """For gradient penalties. The pass back is linear in each of its operands, so its gradient is more of the same."""
     grad, input, weight = ctx.saved_tensors
     operation = operation_of(_options(ctx.call), bridge.view_of(input), bridge.view_of(weight))
-    problem, nothing = operation.problem, (None,) * 7
+    problem, nothing = operation.problem, (None,) * 8
     if isinstance(problem, Pooling):
         return _pool_as(problem, operation, ctx.call, input, of_input), None, None, *nothing
     if problem.activation or problem.pool:
@@ -186,10 +188,10 @@ def _pull_back_twice(ctx: Any, of_input: Any, of_weight: Any, of_bias: Any) -> t
     to_grad, to_input, to_weight = torch.zeros_like(grad), None, None
     if of_input is not None:
         to_grad = to_grad + forward(of_input, weight, None, ctx.call, True)[0]
-        to_weight = backward(grad, of_input, weight, None, None, ctx.call, False, True, None, None)[1]
+        to_weight = backward(grad, of_input, weight, None, None, ctx.call, input.stride(), False, True, None, None)[1]
     if of_weight is not None:
         to_grad = to_grad + forward(input, of_weight, None, ctx.call, True)[0]
-        to_input = backward(grad, input, of_weight, None, None, ctx.call, True, False, None, None)[0]
+        to_input = backward(grad, input, of_weight, None, None, ctx.call, input.stride(), True, False, None, None)[0]
     if of_bias is not None:
         to_grad = to_grad + of_bias.view([-1 if letter == "C" else 1 for letter in operation.layout.target.letters])
     return to_grad, to_input, to_weight, *nothing

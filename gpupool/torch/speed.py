@@ -33,6 +33,8 @@ def convolves_faster(
 ) -> bool:
     """`exact` is float64, or float32 with TF32 off."""
     filters, channels, *kernel = weight_shape
+    if max(stride) > 2:  # a patch embedding is one matrix product, at which cuDNN is good
+        return False
     if channels == 1:  # depthwise, where cuDNN has good kernels only for small channels-last windows
         return exact or not channels_last or max(kernel) > 3 or groups == 1
     if groups > 1:

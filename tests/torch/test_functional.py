@@ -189,3 +189,17 @@ def test_work_goes_on_pytorchs_stream(real_gpu):
         for _ in range(8):
             slow @ slow
         assert gpt.sum_pool1d(x.fill_(3), 4).tolist() == [12]
+
+
+def test_an_average_does_not_keep_its_input(place):
+    (source,) = operands([(2, 3, 4, 4)], place)
+    x = source.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    cells = x * 1
+    pooled = gpt.adaptive_avg_pool2d(cells, 1)
+    cells.zero_()
+    assert torch.autograd.grad(pooled.sum(), x)[0].stride() == x.stride()
+
+
+def test_a_lazily_negated_input(place):
+    x, (weight,) = torch.randn(1, 2, 5, dtype=torch.complex128, device=place).conj().imag, operands([(3, 2, 2)], place)
+    assert_close(*(torch.autograd.grad(conv(x, weight).square().sum(), weight) for conv in (gpt.conv1d, F.conv1d)))

@@ -134,7 +134,7 @@ class ConvStep(_Filtering):
 
     @property
     def accumulator(self) -> DType:
-        return dtypes.accumulator(self.x.dtype, self.y.dtype)
+        return self.problem.accumulator(self.x.dtype, self.y.dtype)
 
     def epilogue_constants(self) -> Constants:
         """What `Epilogue` in epilogue.cuh is chosen by."""

@@ -9,7 +9,7 @@ from gpupool.problem import ACTIVATIONS, ceil_div
 from gpupool.views import WIDEST_ACCESS, View, memory_order
 
 THREADS = 256
-RANK = 6
+_RANKS = (3, 6, 9)  # that the kernel is compiled for
 ROWS = 4  # that a thread moves, so that it works out its place once for several cells
 _LINE = 4096  # into which one long run is folded
 _SMALL = 2**16  # below which one scalar kernel serves every alignment
@@ -48,13 +48,15 @@ def _merged(views: list[View]) -> list[View]:
 
 
 def _launch(target: View, source: View | None, gradient: View | None, activation: str | None) -> Launch:
+    rank = next(rank for rank in _RANKS if rank >= target.ndim)
+    shape = (1,) * (rank - target.ndim) + target.shape
     # A thread's rows follow the source's memory, so that a transposing copy uses the whole of each sector it reads.
-    outer = memory_order((source or target).reshape(_padded(target.shape)))
-    order = (*(axis for axis in outer if axis != RANK - 1), RANK - 1)
-    arrays = [view and view.reshape(_padded(view.shape)).transpose(order) for view in (target, source, gradient)]
+    outer = memory_order((source or target).reshape(shape))
+    order = (*(axis for axis in outer if axis != rank - 1), rank - 1)
+    arrays = [view and view.reshape(shape).transpose(order) for view in (target, source, gradient)]
     given = [view for view in arrays if view]
     widest = WIDEST_ACCESS // max(view.itemsize for view in given) if target.size > _SMALL else 1
-    width = math.gcd(widest, *(view.vector_width(RANK - 1) for view in given))
+    width = math.gcd(widest, *(view.vector_width(rank - 1) for view in given))
     *blocks, rows, columns = given[0].shape
     items = math.prod(blocks) * ceil_div(rows, ROWS) * (columns // width)
     source_dtype = (source or target).dtype
@@ -68,7 +70,7 @@ def _launch(target: View, source: View | None, gradient: View | None, activation
             VALUE=type_name(value),
             ACTIVATES=activation is not None,
             THREADS=THREADS,
-            RANK=RANK,
+            RANK=rank,
             ROWS=ROWS,
             WIDTH=width,
         ),
@@ -78,7 +80,3 @@ def _launch(target: View, source: View | None, gradient: View | None, activation
         flatten(items, activation_code(activation), given[0].shape, ((view or given[0]).steps for view in arrays)),
         summary=f"elementwise, {width} at a time",
     )
-
-
-def _padded(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (1,) * (RANK - len(shape)) + shape
