@@ -1,50 +1,42 @@
 // Adds a weight gradient's partial sums in a fixed order, and writes it in its own type and steps.
 //
 // Constants: SUM, OUTPUT, THREADS. A block takes `lanes` weights, and each slice of its threads a share of the splits.
+#include "common/divider.cuh"
 #include "weight_grad/partials.cuh"
 
-constexpr int AXES = 6;
-constexpr int IN_FLIGHT = 8;
+constexpr int MOST_AXES = 7;
+constexpr int IN_FLIGHT = 4;
 
 struct WeightAxis {
-  i64 extent, partial_step, dw_step;
+  Divider extent;
+  i64 partial_step, dw_step;
 };
 
 struct Sizes {
-  i64 weights, lanes, splits, split_step;
-  WeightAxis axes[AXES];  // from the innermost out
+  i64 weights, splits, split_step, slices, axis_count;
+  Divider lanes;
+  WeightAxis axes[MOST_AXES];  // from the innermost out
 };
 
-template <class Index>
-DEVICE void move_to_weight(Index index, const Sizes& sizes, const SUM*& partials, OUTPUT*& dw) {
-  UNROLLED_FOR(axis, AXES) {
-    if (sizes.axes[axis].extent == 1) continue;
-    const i64 digit = take_digit(index, sizes.axes[axis].extent);
+extern "C" __global__ void __launch_bounds__(THREADS)
+    weight_grad_finish(const SUM* __restrict__ partials, OUTPUT* __restrict__ dw, const Sizes sizes) {
+  u32 slice = threadIdx.x;
+  const u32 lanes = sizes.lanes.value, slices = sizes.slices, splits = sizes.splits;
+  u32 weight = blockIdx.x * lanes + sizes.lanes.take(slice);
+  const bool real = weight < u32(sizes.weights);
+  UNROLLED_FOR(axis, MOST_AXES) {
+    if (axis == int(sizes.axis_count)) break;
+    const u32 digit = sizes.axes[axis].extent.take(weight);
     partials += digit * sizes.axes[axis].partial_step;
     dw += digit * sizes.axes[axis].dw_step;
   }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS)
-    weight_grad_finish(const SUM* __restrict__ all_partials, OUTPUT* __restrict__ all_dw, const Sizes sizes) {
-  const u32 lanes = sizes.lanes, slice = threadIdx.x / lanes, slices = THREADS / lanes, splits = sizes.splits;
-  const i64 weight = i64(blockIdx.x) * lanes + (threadIdx.x & (lanes - 1));
-  const bool real = weight < sizes.weights;
-  const SUM* partials = all_partials;
-  OUTPUT* dw = all_dw;
-  if (sizes.weights >> 31) {
-    move_to_weight(u64(weight), sizes, partials, dw);
-  } else {
-    move_to_weight(u32(weight), sizes, partials, dw);
-  }
 
   SUM total = 0;
-  ROLLED for (u32 first = slice; real && first < splits; first += IN_FLIGHT * slices) {
+  const i64 step = slices * sizes.split_step;
+  partials += slice * sizes.split_step;
+  ROLLED for (u32 first = slice; real && first < splits; first += IN_FLIGHT * slices, partials += IN_FLIGHT * step) {
     SUM sum = 0;
-    UNROLLED_FOR(i, IN_FLIGHT) {
-      const u32 split = first + i * slices;
-      sum += split < splits ? partials[split * sizes.split_step] : SUM(0);
-    }
+    UNROLLED_FOR(i, IN_FLIGHT) sum += first + i * slices < splits ? partials[i * step] : SUM(0);
     total += sum;
   }
   total = sum_over_slices<THREADS>(total, lanes);

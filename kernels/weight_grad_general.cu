@@ -48,7 +48,7 @@ DEVICE SUM sum_of_run(const INPUT* x, const INPUT* dy, const Sizes& sizes, const
   return sum;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     weight_grad_general(const INPUT* __restrict__ x, const INPUT* __restrict__ dy, SUM* __restrict__ partials,
                         const Sizes sizes) {
   u32 thread = threadIdx.x, block = blockIdx.x;

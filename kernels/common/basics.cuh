@@ -58,11 +58,18 @@ DEVICE Number take_digit(Number& number, Radix radix) {
   return digit;
 }
 
+// A number that stays a constant expression as an `auto` parameter.
+template <int NUMBER>
+struct Constant {
+  static constexpr int VALUE = NUMBER;
+  DEVICE constexpr operator int() const { return NUMBER; }
+};
+
 // For long loops: NVRTC can ignore the pragma on them, and their arrays then land on the stack.
 template <int COUNT, class Body>
 DEVICE void unrolled(Body body) {
   if constexpr (COUNT > 0) {
     unrolled<COUNT - 1>(body);
-    body(COUNT - 1);
+    body(Constant<COUNT - 1>{});
   }
 }

@@ -2,7 +2,7 @@
 
 from gpupool.cuda.plan.launch import Context, Launch, constants, flatten, power_of_two_below, type_name
 from gpupool.cuda.plan.steps import N, WeightGradientStep
-from gpupool.cuda.plan.weight_grad_finish import partial_sums
+from gpupool.cuda.plan.weight_grad.finish import partial_sums
 from gpupool.problem import BORDERS, ceil_div
 
 _THREADS = 256
@@ -22,7 +22,7 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
     rows = positions // width
     columns = min(slices, power_of_two_below(max(width // _FEWEST_TERMS, slices // rows)))
     run_terms = min(_RUN_TERMS, ceil_div(positions, slices * splits))
-    partials, finish = partial_sums(step, context, splits, _WEIGHT_ORDER)
+    partials, finish = partial_sums(step.x.dtype, step.dw, context, splits, _WEIGHT_ORDER)
     sums = Launch(
         "weight_grad_general.cu",
         "weight_grad_general",

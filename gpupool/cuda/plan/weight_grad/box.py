@@ -1,0 +1,184 @@
+"""How a box of x or dy lies in shared memory, and how a block's threads share its copies. See weight_grad/box.cuh."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpupool.cuda.plan.launch import RUN_TIME, Constants, constants, enumerator, round_up
+from gpupool.cuda.plan.steps import C, H, N, W
+from gpupool.problem import ceil_div
+from gpupool.views import WIDEST_ACCESS, View
+
+_SECTOR_BYTES = 32
+
+
+class Source(NamedTuple):
+    """All that the choice of a tile knows of an array. The units are its widest aligned runs, in cells."""
+
+    channels_last: bool
+    channels: int
+    height: int
+    width: int
+    itemsize: int
+    channel_unit: int
+    row_unit: int
+    border: str
+
+
+class Reach(NamedTuple):
+    """`count` places along an axis, `gap` cells apart. Boxes start at a multiple of `grain`, less `before`."""
+
+    count: int
+    grain: int = 0
+    gap: int = 1
+    before: int = 0
+
+
+class Reading(NamedTuple):
+    """How a warp reads a box, which decides the gaps that keep its lanes on different banks."""
+
+    vector: int  # cells of a row that a lane reads at once
+    plane_run: int  # cells that neighbouring lanes read from one plane
+    pixel_run: int  # and from one pixel
+    cluster: int  # columns from one lane's pixel to the next one's
+
+
+class Sides(NamedTuple):
+    images: int
+    channels: int
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Box:
+    source: Source
+    layout: str
+    unit: int
+    skip: int  # columns before the first that is needed, which align the copies
+    sides: Sides
+    pitches: Sides  # that of the columns is a cluster's
+    cluster: int
+    cells: int
+    row_gap: int
+    column_gap: int
+    lanes: Sides
+    copies: int  # of a thread
+
+    @property
+    def unit_bytes(self) -> int:
+        return self.unit * self.source.itemsize
+
+    @property
+    def fetched_bytes(self) -> int:
+        """What the copies ask of the L2 cache, where each separate run of bytes costs about a sector more."""
+        source, (images, channels, rows, columns) = self.source, self.sides
+        rows, channels = min(rows, source.height), min(channels, source.channels)
+        if self.layout == "Pixels":
+            pixels = images * rows * min(columns, source.width)
+            return pixels * (channels * source.itemsize + _SECTOR_BYTES // 2 * (channels < source.channels))
+        columns = min(columns * self.column_gap, source.width)
+        runs = (channels if self.layout == "Planes" else 1) * (columns < source.width)
+        return images * rows * (channels * columns * source.itemsize + runs * _SECTOR_BYTES)
+
+    def constants(self, name: str, view: View, fixed: bool, asynchronous: bool, overhangs: bool) -> Constants:
+        """What DEFINE_BOX reads. Unless the plane is `fixed`, all that depends on its size is left to run time."""
+
+        def known(value: int) -> int | str:
+            return value if fixed else RUN_TIME
+
+        values = constants(
+            LAYOUT=f"Layout::{self.layout}",
+            BORDER=f"Border::{enumerator(self.source.border)}",
+            UNIT=self.unit,
+            ASYNCHRONOUS=asynchronous,
+            CELLS=self.cells,
+            SKIP=self.skip,
+            ROW_GAP=self.row_gap,
+            COLUMN_GAP=self.column_gap,
+            CLUSTER=self.cluster,
+            **{side.upper(): count for side, count in self.sides._asdict().items()},
+            **{f"{side[:-1].upper()}_LANES": count for side, count in self.lanes._asdict().items()},
+            IMAGE_PITCH=self.pitches.images,
+            CHANNEL_PITCH=self.pitches.channels,
+            ROW_PITCH=self.pitches.rows,
+            CLUSTER_PITCH=self.pitches.columns,
+            IMAGE_STEP=known(view.steps[N]) if self.sides.images > 1 else RUN_TIME,
+            CHANNEL_STEP=view.steps[C] if self.source.channels_last else known(view.steps[C]),
+            ROW_STEP=known(view.steps[H]),
+            COLUMN_STEP=1 if self.layout == "Rows" else view.steps[W],
+            HEIGHT=1 if view.shape[H] == 1 else known(view.shape[H]),
+            WIDTH=known(view.shape[W]),
+            ALL_CHANNELS=self.source.channels,
+            OVERHANGS_CHANNELS=overhangs,
+        )
+        return tuple((f"{name}_{key}", value) for key, value in values)
+
+
+@functools.lru_cache(4096)
+def box_of(
+    source: Source, images: int, channels: Reach, rows: Reach, columns: Reach, reading: Reading, threads: int
+) -> Box:
+    layout, unit = _layout_and_unit(source, channels, columns)
+    aligned_columns = {"Planes": unit, "Pixels": 1, "Rows": unit // math.gcd(unit, source.channels)}[layout]
+    skip = -columns.before % aligned_columns
+    sides = Sides(images, channels.count, rows.count, round_up(skip + columns.count, aligned_columns))
+    cluster = reading.cluster if layout == "Pixels" else 1
+    pitches = _pitches(layout, sides, unit, reading)
+    cells = sides.channels * pitches.channels if layout == "Planes" else images * pitches.images
+    if layout == "Pixels":
+        lanes, copies = _share((sides.channels // unit, sides.columns, sides.rows, images), threads)
+        lanes = (lanes[3], lanes[0], lanes[2], lanes[1])
+    else:
+        planes = sides.channels if layout == "Planes" else 1
+        lanes, copies = _share((sides.columns * sides.channels // planes // unit, sides.rows, planes, images), threads)
+        lanes = lanes[::-1]
+    cells = round_up(cells, WIDEST_ACCESS // source.itemsize)
+    return Box(source, layout, unit, skip, sides, pitches, cluster, cells, rows.gap, columns.gap, Sides(*lanes), copies)
+
+
+def _layout_and_unit(source: Source, channels: Reach, columns: Reach) -> tuple[str, int]:
+    """A run along a row must lie wholly inside it or wholly in the padding, so other borders go cell by cell."""
+    row_unit = source.row_unit if columns.gap == 1 and source.border == "zeros" else 1
+    if not source.channels_last:
+        return "Planes", math.gcd(row_unit, columns.grain)
+    pixel_unit = math.gcd(source.channel_unit, channels.count, channels.grain)
+    row_unit = math.gcd(row_unit, columns.grain * source.channels)
+    if channels.count == source.channels and not channels.grain and row_unit > pixel_unit:
+        return "Rows", row_unit
+    return "Pixels", pixel_unit
+
+
+def _odd_multiple(least: int, factor: int) -> int:
+    return int(ceil_div(least, factor) | 1) * factor
+
+
+def _pitches(layout: str, sides: Sides, unit: int, reading: Reading) -> Sides:
+    if layout == "Planes":
+        row = round_up(sides.columns, reading.vector)
+        image = sides.rows * row
+        return Sides(image, _odd_multiple(sides.images * image, max(unit, reading.vector, reading.plane_run)), row, 1)
+    if layout == "Rows":
+        cluster, row = sides.channels, sides.columns * sides.channels
+    else:
+        cluster = reading.cluster * sides.channels
+        cluster = _odd_multiple(cluster, max(unit, reading.pixel_run)) if reading.pixel_run else cluster
+        whole, rest = divmod(sides.columns, reading.cluster)
+        row = whole * cluster + rest * sides.channels
+    return Sides(sides.rows * row, 1, row, cluster)
+
+
+@functools.lru_cache(4096)
+def _share(extents: tuple[int, ...], threads: int) -> tuple[tuple[int, ...], int]:
+    """The lanes along each axis, from the innermost out, that leave a thread the fewest copies; and those copies."""
+    if not extents:
+        return (), 1
+    options = []
+    most = min(extents[0], threads)
+    # The innermost axis is taken whole, so that a warp's copies lie together.
+    for count in {most} if len(extents) in (1, 4) else {most, ceil_div(most, 2), ceil_div(most, 3), min(most, 2), 1}:
+        lanes, copies = _share(extents[1:], threads // count)
+        options.append((copies * ceil_div(extents[0], count), -count, (count, *lanes)))
+    copies, _, lanes = min(options)
+    return lanes, copies

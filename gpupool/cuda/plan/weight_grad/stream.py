@@ -1,0 +1,323 @@
+"""What the tiled weight-gradient planners share: the tiles that a block streams, and an estimate of their time.
+
+A planner lists the tiles that fit and takes the one with the least estimate. It sees only an `Outline` of the step,
+in which the batch and a large plane have nominal sizes, so those never cause a compile of their own.
+See weight_grad/stream.cuh.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from gpupool import dtypes
+from gpupool.cuda.plan.gpu import REGISTERS, WARP, Gpu
+from gpupool.cuda.plan.launch import LARGEST_GRID, Constants, Launch, constants, flatten, require, round_up, type_name
+from gpupool.cuda.plan.steps import C, D, H, N, W, WeightGradientStep, lies_channels_last
+from gpupool.cuda.plan.weight_grad.box import Box, Reach, Reading, Sides, Source, box_of
+from gpupool.problem import Axis, ceil_div
+from gpupool.views import WIDEST_ACCESS, View
+
+MOST_REGISTERS = 255
+SCHEDULERS = 4  # of a multiprocessor
+# Times are in clocks of one multiprocessor.
+MEMORY_LATENCY = 1000
+L2_BYTES_A_CLOCK = 24
+LAUNCH_CLOCKS = 3000
+
+_LARGEST_FIXED_SIDE = 256
+_SHORT_SIDE = 32
+_NOMINAL_SIDE = 1024
+_NOMINAL_BATCH = 64
+_NOMINAL_POSITIONS = 2**14, 2**22
+_SMALL_BATCH = 8
+_LARGEST_INDEX = 2**30
+_MOST_WARPS = 16  # more than hide the latency of arithmetic
+_MOST_STAGES = 4
+_COPY_INSTRUCTIONS = 3
+_TILE_INSTRUCTIONS = 70
+
+
+class Outline(NamedTuple):
+    gpu: Gpu
+    x: Source
+    dy: Source
+    axes: tuple[Axis, ...]
+    groups: int
+    filters: int  # of a group
+    channels: int
+    batch: int
+    mixes_images: bool  # whether there are enough of them for a tile to hold several
+    fixed: bool  # whether the plane's size is a constant
+
+
+def merged(step: WeightGradientStep) -> WeightGradientStep:
+    """A pointwise step with its positions along one axis, as far as they lie evenly in both arrays."""
+    if not all(axis.is_identity for axis in step.problem.axes):
+        return step
+    x, dy = step.x, step.dy
+    for axis in (H, D, N) if step.channels_last else (H, D):
+        if any(view.shape[W] > 1 and view.steps[axis] not in (0, view.shape[W] * view.steps[W]) for view in (x, dy)):
+            break
+        if x.shape[axis] * x.shape[W] >= _LARGEST_INDEX or (x.shape[axis] > 1 and not x.steps[axis] * dy.steps[axis]):
+            break
+        x, dy = _into_width(x, axis), _into_width(dy, axis)
+    axes = tuple(Axis(size, size) for size in x.shape[D:])
+    return replace(step, problem=replace(step.problem, axes=axes), x=x, dy=dy)
+
+
+def _into_width(view: View, axis: int) -> View:
+    shape, steps = list(view.shape), list(view.steps)
+    steps[W] = steps[W] if shape[W] > 1 else steps[axis]
+    shape[axis], shape[W] = 1, shape[axis] * shape[W]
+    return replace(view, shape=tuple(shape), steps=tuple(steps))
+
+
+def prepare(step: WeightGradientStep, gpu: Gpu) -> tuple[WeightGradientStep, Outline]:
+    """The step as the kernel runs it, and its outline."""
+    summed = dtypes.accumulator(step.x.dtype, step.dw.dtype)
+    require(dtypes.is_float(step.x.dtype) and summed.itemsize == max(step.x.itemsize, 4), "it sums in x's precision")
+    fixed, batch = max(step.x.shape[H:]) <= _LARGEST_FIXED_SIDE, step.x.shape[N]
+    step = merged(step)
+    fixed &= step.x.shape[N] == batch and not (step.channels_last and step.problem.axes[-1].is_identity)
+    lengths = [max(axis.size, axis.reach + axis.before, axis.stride) for axis in step.problem.axes]
+    require(max(*lengths, *step.x.shape, *step.dy.shape) < _LARGEST_INDEX, "an axis is too long for 32-bit indices")
+    axes = step.problem.axes if fixed else tuple(map(_nominal, step.problem.axes))
+    border = step.problem.border if any(axis.is_padded for axis in step.problem.axes) else "zeros"
+    x = _source(step.x, step.channels_last, axes[1].size, axes[2].size, border)
+    dy = _source(step.dy, step.channels_last, axes[1].out, axes[2].out, "zeros")
+    if not fixed:
+        x, dy = _in_one_alignment_class(x, dy)
+    image = math.prod(axis.out for axis in axes)
+    positions = min(max(_NOMINAL_BATCH * image, _NOMINAL_POSITIONS[0]), _NOMINAL_POSITIONS[1])
+    mixes_images = step.x.shape[N] >= _SMALL_BATCH
+    return step, Outline(gpu, x, dy, axes, *step.weight_shape[:3], ceil_div(positions, image), mixes_images, fixed)
+
+
+def _nominal(axis: Axis) -> Axis:
+    if axis.out <= _SHORT_SIDE:
+        return axis
+    return replace(axis, size=_NOMINAL_SIDE * axis.stride, out=_NOMINAL_SIDE, after=0)
+
+
+def _source(view: View, channels_last: bool, height: int, width: int, border: str) -> Source:
+    if lies_channels_last(view) is not None or view.shape[C] == 1:
+        channels_last = bool(lies_channels_last(view))
+    row_unit = view.vector_width(W, C) if channels_last else view.vector_width(W)
+    channel_unit = view.vector_width(C) if channels_last else 1
+    return Source(channels_last, view.shape[C], height, width, view.itemsize, channel_unit, row_unit, border)
+
+
+def _in_one_alignment_class(*sources: Source) -> list[Source]:
+    """Rows go in 16 bytes, in 4, or cell by cell, and alike in both arrays, so that few variants are compiled."""
+    itemsize = sources[0].itemsize
+    widest = WIDEST_ACCESS // itemsize
+    unit = min((source.row_unit for source in sources if source.channel_unit < widest), default=widest)
+    unit = unit if unit == widest else min(unit, ceil_div(4, itemsize))
+    return [source._replace(row_unit=unit if source.channel_unit < widest else 1) for source in sources]
+
+
+class Part(NamedTuple):
+    """A block's part of the weight. With a bundle of several groups, the filters and channels are all of theirs."""
+
+    bundle: int
+    filters: int
+    channels: int
+    taps_h: int
+    taps_w: int
+
+
+class Work(NamedTuple):
+    """What a kernel does with a tile, apart from the copies."""
+
+    threads: int
+    registers: int
+    issue_clocks: float  # of a warp
+    bank_clocks: float  # that a warp keeps shared memory busy
+    copy_parts: int  # into which the copies of a tile are split
+    tiles_a_sum: int  # the most that one chain of additions may take before it loses accuracy
+    least_shared_bytes: int = 0
+
+
+def window_gap(axis: Axis, taps: int) -> int:
+    """`taps` neighbouring taps meet only cells that are a multiple of this apart."""
+    return axis.stride if taps == 1 else math.gcd(axis.stride, axis.dilation)
+
+
+def column_gap(outline: Outline, taps: int) -> int:
+    """Whole runs of a plane's row are cheaper than a few single cells."""
+    gap = window_gap(outline.axes[2], taps)
+    return gap if outline.x.channels_last or gap > outline.x.row_unit else 1
+
+
+def boxes_of(outline: Outline, part: Part, tile: Sides, readings: tuple[Reading, Reading], threads: int) -> list[Box]:
+    """Those of x and of dy."""
+    _, height, width = outline.axes
+    single = outline.fixed and tile.columns >= width.out
+
+    def channels(count: int, of_a_group: int) -> Reach:
+        return Reach(count, part.bundle * of_a_group if outline.groups > part.bundle else 0)
+
+    def halo(axis: Axis, windows: int, taps: int, gap: int, several: bool) -> Reach:
+        grain = math.gcd(windows * axis.stride * several, taps * axis.dilation * (taps < axis.kernel))
+        return Reach(((windows - 1) * axis.stride + (taps - 1) * axis.dilation) // gap + 1, grain, gap, axis.before)
+
+    x_rows = halo(height, tile.rows, part.taps_h, window_gap(height, part.taps_h), True)
+    x_columns = halo(width, tile.columns, part.taps_w, column_gap(outline, part.taps_w), not single)
+    x = channels(part.channels, outline.channels), x_rows, x_columns
+    dy = channels(part.filters, outline.filters), Reach(tile.rows), Reach(tile.columns, tile.columns)
+    return [
+        box_of(outline.x, tile.images, *x, readings[0], threads),
+        box_of(outline.dy, tile.images, *dy, readings[1], threads),
+    ]
+
+
+@dataclass(frozen=True)
+class Stream:
+    outline: Outline
+    part: Part
+    x: Box
+    dy: Box
+    work: Work
+
+    def is_asynchronous(self, box: Box) -> bool:
+        return self.outline.gpu.capability >= 80 and box.unit_bytes >= 4
+
+    @cached_property
+    def registers(self) -> int:
+        """With those in which copies wait if they cannot be asynchronous."""
+        waiting = (box for box in (self.x, self.dy) if not self.is_asynchronous(box))
+        held = sum(ceil_div(box.copies, self.work.copy_parts) * ceil_div(box.unit_bytes, 4) for box in waiting)
+        mapped = ceil_div(self.x.sides.rows, self.x.lanes.rows) + ceil_div(self.x.sides.columns, self.x.lanes.columns)
+        return int(self.work.registers + held + 2 * mapped * (self.x.source.border != "zeros"))
+
+    @cached_property
+    def warps(self) -> int:
+        return int(ceil_div(self.work.threads, WARP))
+
+    def shared_bytes(self, stages: int) -> int:
+        return max(stages * (self.x.cells + self.dy.cells) * self.x.source.itemsize, self.work.least_shared_bytes)
+
+    def _resident(self, stages: int) -> int:
+        by_registers = SCHEDULERS * (REGISTERS // SCHEDULERS // WARP // round_up(self.registers, 8))
+        by_size = self.outline.gpu.resident_blocks(self.warps * WARP, 1, self.shared_bytes(stages))
+        return min(min(by_registers, _MOST_WARPS) // self.warps, by_size)
+
+    @cached_property
+    def blocks(self) -> int:
+        """That a multiprocessor holds at once: none if the tile does not fit."""
+        return self._resident(2) if self.registers <= MOST_REGISTERS else 0
+
+    @cached_property
+    def stages(self) -> int:
+        most = _MOST_STAGES if self.is_asynchronous(self.x) or self.is_asynchronous(self.dy) else 2
+        return next(stages for stages in range(most, 1, -1) if self._resident(stages) >= self.blocks)
+
+    @cached_property
+    def parts(self) -> int:
+        outline, part = self.outline, self.part
+        wholes = outline.groups, part.bundle * outline.filters, part.bundle * outline.channels
+        kernel = [axis.kernel for axis in outline.axes]
+        return int(kernel[0] * math.prod(map(ceil_div, (*wholes, *kernel[1:]), part)))
+
+    def tiles(self, batch: int, axes: tuple[Axis, ...]) -> int:
+        images, _, rows, columns = self.dy.sides
+        return int(math.prod(map(ceil_div, (batch, *(axis.out for axis in axes)), (images, 1, rows, columns))))
+
+    def round_clocks(self, resident: int) -> float:
+        """For each of `resident` blocks to take one tile. The four limits overlap, but not perfectly."""
+        work, boxes, warps = self.work, (self.x, self.dy), resident * self.warps
+        waits = not all(map(self.is_asynchronous, boxes))
+        copying = sum(box.copies * (_COPY_INSTRUCTIONS + 2 * (not self.is_asynchronous(box))) for box in boxes)
+        issue = (work.issue_clocks + copying + _TILE_INSTRUCTIONS) * (ceil_div(warps, SCHEDULERS) + 0.4)
+        banks = warps * (work.bank_clocks + sum(box.copies * max(box.unit_bytes // 2, 3) for box in boxes))
+        fetching = resident * sum(box.fetched_bytes for box in boxes) / L2_BYTES_A_CLOCK
+        latency = MEMORY_LATENCY * (0.7 * work.copy_parts + 0.5 if waits else 1.5 / (self.stages - 1))
+        return float((issue**3 + banks**3 + fetching**3 + latency**3) ** (1 / 3))
+
+    def schedule(self, batch: int, axes: tuple[Axis, ...]) -> tuple[float, int]:
+        """The least clocks for so many positions, and the number of splits that gives them."""
+        outline, tiles = self.outline, self.tiles(batch, axes)
+        processors = outline.gpu.multiprocessors
+        weights = outline.groups * outline.filters * outline.channels * math.prod(axis.kernel for axis in axes)
+        split_clocks = 2 * weights * max(outline.x.itemsize, 4) / (processors * L2_BYTES_A_CLOCK)
+        rounds = {self.blocks: self.round_clocks(self.blocks)}
+
+        def clocks(splits: int) -> float:
+            blocks = ceil_div(self.parts * splits, processors)
+            resident = min(blocks, self.blocks)
+            rounds[resident] = rounds.get(resident) or self.round_clocks(resident)
+            wave = ceil_div(tiles, splits) * rounds[resident] + LAUNCH_CLOCKS
+            return float(ceil_div(blocks, self.blocks) * wave + splits * split_clocks)
+
+        slots, fewest = processors * self.blocks, ceil_div(tiles, self.work.tiles_a_sum)
+        waves = ceil_div(self.parts * fewest, slots)
+        counts = (slots // 4, slots // 2, waves * slots, (waves + 1) * slots, (waves + 2) * slots)
+        return min((clocks(splits), splits) for splits in {min(max(n // self.parts, fewest), tiles) for n in counts})
+
+    def nominal_clocks(self) -> float:
+        return self.schedule(self.outline.batch, self.outline.axes)[0] if self.blocks else math.inf
+
+    def launch(
+        self, name: str, own: Constants, step: WeightGradientStep, partials: View, patch: tuple[int, int], summary: str
+    ) -> Launch:
+        """`patch` is the rows and columns of dy that the kernel takes or leaves as a whole."""
+        splits, tiles = partials.shape[0], self.tiles(step.x.shape[N], step.problem.axes)
+        require(tiles < _LARGEST_INDEX // 4 and self.parts * splits <= LARGEST_GRID, "there are too many tiles")
+        arrays = [(view.shape[D:], view.steps) for view in (step.x, step.dy)]
+        images, _, rows, columns = self.dy.sides
+        return Launch(
+            f"{name}.cu",
+            name,
+            self._constants(step) + self._ragged_constants(step, patch) + own,
+            (self.parts * splits,),
+            self.work.threads,
+            (step.x, step.dy, partials),
+            flatten(step.x.shape[N], tiles, splits, arrays, partials.steps),
+            self.shared_bytes(self.stages),
+            f"{self.part.filters} filters x {self.part.channels} channels x {self.part.taps_h}x{self.part.taps_w} taps "
+            f"a block, {summary}; tiles of {images}x{rows}x{columns} in {self.stages} stages and {splits} splits",
+        )
+
+    def _constants(self, step: WeightGradientStep) -> Constants:
+        outline, part, depth = self.outline, self.part, step.problem.axes[0]
+        values = constants(
+            INPUT=type_name(step.x.dtype),
+            THREADS=self.work.threads,
+            BLOCKS=self.blocks,
+            STAGES=self.stages,
+            SHARED_BYTES=self.shared_bytes(self.stages),
+            GROUPS=outline.groups,
+            GROUP_FILTERS=outline.filters,
+            GROUP_CHANNELS=outline.channels,
+            BUNDLE=part.bundle,
+            TAPS_H=part.taps_h,
+            TAPS_W=part.taps_w,
+            VOLUME=not (depth.is_identity and depth.size == 1),
+        )
+        for letter, axis in zip("DHW", step.problem.axes, strict=True):
+            window = {"KERNEL": axis.kernel, "STRIDE": axis.stride, "DILATION": axis.dilation, "BEFORE": axis.before}
+            values += tuple((f"{key}_{letter}", value) for key, value in window.items())
+        for name, box, view, count in (
+            ("X", self.x, step.x, outline.channels),
+            ("DY", self.dy, step.dy, outline.filters),
+        ):
+            overhangs = bool(outline.groups % part.bundle or part.bundle * count % box.sides.channels)
+            values += box.constants(name, view, outline.fixed, self.is_asynchronous(box), overhangs)
+        return values
+
+    def _ragged_constants(self, step: WeightGradientStep, patch: tuple[int, int]) -> Constants:
+        """Whether a window beyond the last could meet a real cell of x."""
+        rows, columns = (
+            bool(axis.out % count and (axis.start(axis.out) < axis.size or self.x.source.border != "zeros"))
+            for axis, count in zip(step.problem.axes[1:], patch, strict=True)
+        )
+        if not self.outline.fixed:
+            unaligned = min(self.x.unit_bytes, self.dy.unit_bytes) < WIDEST_ACCESS
+            rows = columns = rows or columns or unaligned
+        return constants(RAGGED_ROWS=rows, RAGGED_COLUMNS=columns)
+
+
+def even_splits(length: int, most: int) -> int:
+    """The least count that covers `length` in as few pieces as `most` does."""
+    return int(ceil_div(length, ceil_div(length, most)))

@@ -1,0 +1,107 @@
+// The weight gradient on the tensor cores of sm_80 and later.
+//
+// Filters are the rows of mma.sync, (tap, channel) pairs its columns, and it sums over positions. A warp owns
+// WARP_FILTERS filters by WARP_CHANNELS channels by all of the block's taps. It walks down a tile, so that an operand
+// of dy serves every tap, and one of x every row of taps that meets it.
+#include "weight_grad/gather.cuh"
+
+using DyGather = Gather<DyBox, WARP_FILTERS, 1, 1, 1>;
+using XGather = Gather<XBox, WARP_CHANNELS, TAPS_W, COLUMN_STRIDE, COLUMN_DILATION>;
+
+constexpr int FILTER_WARPS = DyBox::CHANNELS / WARP_FILTERS, CHANNEL_WARPS = XBox::CHANNELS / WARP_CHANNELS;
+constexpr int FILTER_BLOCKS = WARP_FILTERS / 16, PRODUCTS = TAPS_H * FILTER_BLOCKS * XGather::OCTETS;
+constexpr int STEPS = DyBox::IMAGES * DyBox::COLUMNS / SPOTS * DyBox::ROWS;
+static_assert(THREADS == WARP * FILTER_WARPS * CHANNEL_WARPS && DyBox::IMAGES * DyBox::COLUMNS % SPOTS == 0);
+
+// In one burst the copies would stall every warp at once. With two stages they must still land within the tile.
+constexpr int COPY_STEPS = STAGES == 2 && XBox::ASYNCHRONOUS && DyBox::ASYNCHRONOUS ? ceil_div(STEPS, 2) : STEPS;
+
+// A row of taps meets the row of x that the one this much lower met a step earlier.
+constexpr int ROW_SHIFT = ROW_DILATION == 1 ? ROW_STRIDE : TAPS_H;
+
+constexpr bool EXACT = MATH == Math::Exact;
+constexpr int FLUSH_STEPS = ceil_div(STEPS, ceil_div(STEPS, FLUSH_TERMS / SPOTS));
+
+// Product i is that of tap row h, filters 16 m on, and octet n of x.
+struct Product {
+  int n, m, h;
+  DEVICE explicit Product(int i) : n(take_digit(i, XGather::OCTETS)), m(take_digit(i, FILTER_BLOCKS)), h(i) {}
+};
+
+using Sums = float[PRODUCTS][4];
+
+DEVICE void multiply_row(Sums& sums, const DyGather::Words& dy, const XGather::Words (&x)[TAPS_H]) {
+  UNROLLED_FOR(i, PRODUCTS) {
+    const Product at(i);
+    const auto &low = dy[2 * at.m], &high = dy[2 * at.m + 1], &right = x[at.h][at.n];
+    ptx::mma<Encoding::MAIN>(sums[i], {low[0].main, high[0].main, low[1].main, high[1].main}, right[0].main,
+                             right[1].main);
+  }
+  UNROLLED_FOR(i, EXACT ? PRODUCTS : 0) {
+    const Product at(i);
+    const auto &low = dy[2 * at.m], &high = dy[2 * at.m + 1], &right = x[at.h][at.n];
+    ptx::mma<Operand::BF16>(sums[i], {low[0].correction, high[0].correction, low[1].correction, high[1].correction},
+                            right[0].correction, right[1].correction);
+  }
+}
+
+DEVICE void multiply_tile(Sums& totals, const XGather& x_gather, const DyGather& dy_gather, Staged tile,
+                          Prefetch<COPY_STEPS>& prefetch) {
+  XGather::Words x[TAPS_H];
+  Sums fresh = {};
+  unrolled<STEPS>([&](auto step) {
+    constexpr int pass = step / DyBox::ROWS, row = step % DyBox::ROWS;
+    const ColumnMask mask(pass, tile.columns);
+    DyGather::Words dy;
+    dy_gather.load(dy, tile.dy, pass, row, mask);
+    UNROLLED_FOR(h, TAPS_H) {
+      if (row > 0 && h + ROW_SHIFT < TAPS_H) {
+        UNROLLED_FOR(i, 2 * XGather::OCTETS) x[h][i / 2][i % 2] = x[h + ROW_SHIFT][i / 2][i % 2];
+      } else {
+        x_gather.load(x[h], tile.x, pass, row * ROW_STRIDE + h * ROW_DILATION, mask);
+      }
+    }
+    prefetch.start(step);
+    if (!RAGGED_ROWS || row == 0 || row < tile.rows) multiply_row(EXACT ? fresh : totals, dy, x);
+    prefetch.finish(step);
+    if constexpr (EXACT && ((step + 1) % FLUSH_STEPS == 0 || step + 1 == STEPS)) {
+      UNROLLED_FOR(i, 4 * PRODUCTS) {
+        totals[i / 4][i % 4] += fresh[i / 4][i % 4];
+        fresh[i / 4][i % 4] = 0;
+      }
+    }
+  });
+}
+
+// Where the partial sums keep channels in octets, a store of a warp is 256 adjacent bytes.
+DEVICE void store_sums(const Sums& totals, int filter, int channel, const Part& part, float* partials,
+                       const Sizes& sizes) {
+  constexpr int WIDTH = CHANNEL_RUN == OCTET ? 2 : 1;
+  const u32 lane = threadIdx.x % WARP;
+  unrolled<PRODUCTS>([&](auto i) {
+    const Product at(i);
+    UNROLLED_FOR(j, 4 / WIDTH) {
+      const int first = j * WIDTH;
+      const XGather::Pair pair = XGather::pair(at.n, lane % 4 * 2 + first % 2);
+      const auto sums = Vector<float, WIDTH>::of([&](int k) { return totals[i][first + k]; });
+      if (!pair.real) continue;
+      part.store<CHANNEL_RUN>(sums, partials, sizes.partials, filter + 16 * at.m + first / 2 * 8 + lane / 4,
+                              channel + pair.channel, at.h, pair.tap);
+    }
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    weight_grad_mma(const INPUT* __restrict__ x, const INPUT* __restrict__ dy, float* __restrict__ partials,
+                    const Sizes sizes) {
+  const u32 warp = threadIdx.x / WARP;
+  const int filter = warp % FILTER_WARPS * WARP_FILTERS, channel = warp / FILTER_WARPS % CHANNEL_WARPS * WARP_CHANNELS;
+  const DyGather dy_gather(filter);
+  const XGather x_gather(channel);
+  const Part part;
+  Sums totals = {};
+  stream_tiles<COPY_STEPS>(x, dy, sizes, part, [&](Staged tile, Prefetch<COPY_STEPS>& prefetch) {
+    multiply_tile(totals, x_gather, dy_gather, tile, prefetch);
+  });
+  store_sums(totals, filter, channel, part, partials, sizes);
+}
