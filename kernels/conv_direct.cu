@@ -82,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   __builtin_assume(threadIdx.x < THREADS);
   WeightVector* weights = ptx::dynamic_shared<WeightVector>();
   const Geometry geometry(sizes);
-  const Work work(geometry);
+  const Work work(sizes);
   const Input input(geometry, work, weights + WEIGHT_BYTES / sizeof(WeightVector));
   const bool active = work.has_results(geometry, sizes.batch);
 

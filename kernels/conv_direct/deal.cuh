@@ -10,6 +10,12 @@ struct Deal {
   static constexpr int HANDS = least(COUNT, AVAILABLE), ROUNDS = ceil_div(COUNT, HANDS);
   static constexpr int BATCHES = ceil_div(ROUNDS, BATCH), BATCH_ROUNDS = ceil_div(ROUNDS, BATCHES);
 
+  // A thread's hand, where other deals have INNER hands that count faster, and OUTER ones that count slower.
+  template <int INNER, int OUTER>
+  DEVICE static u32 hand() {
+    return HANDS == 1 ? 0 : OUTER == 1 ? threadIdx.x / INNER : threadIdx.x / INNER % HANDS;
+  }
+
   template <class Body>
   DEVICE static void each(u32 hand, Body body) {
     ROLLED for (int batch = 0; batch < BATCHES; ++batch)

@@ -38,10 +38,10 @@ struct HaloCopy {
   int channels;  // likewise
 
   DEVICE void start() const {
-    u32 plane_hand = threadIdx.x;
-    const u32 line_hand = take_digit(plane_hand, Line::HANDS), row_hand = take_digit(plane_hand, Rows::HANDS);
-    if (plane_hand >= Planes::HANDS) return;
-    Line::each(line_hand, [&](u32 copy) {
+    if (threadIdx.x >= Line::HANDS * Rows::HANDS * Planes::HANDS) return;
+    const u32 row_hand = Rows::hand<Line::HANDS, Planes::HANDS>(),
+              plane_hand = Planes::hand<Line::HANDS * Rows::HANDS, 1>();
+    Line::each(Line::hand<1, Rows::HANDS * Planes::HANDS>(), [&](u32 copy) {
       if (!CHECKS_COPIES || is_inside_row(copy * COPY)) {
         copy_column<COPY, Planes>(copy * COPY, row_hand, plane_hand);
       } else {

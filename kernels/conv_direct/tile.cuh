@@ -4,7 +4,7 @@
 // threads take different filters of the same pixels. The terms come in passes, whose weights (and halo) fit shared
 // memory, and a pass comes in steps, each of which is unrolled.
 #pragma once
-#include "common/geometry.cuh"
+#include "common/divider.cuh"
 #include "common/vector.cuh"
 #include "conv_direct/deal.cuh"
 
@@ -23,6 +23,7 @@ struct Extent {
 struct Sizes {
   i64 batch, x_sample, y_sample, x_channel, y_channel, bias_step;
   Extent<i64> axes[3];
+  Divider planes, down, across;  // how many blocks there are along each axis, or tiles unless STAGED
 };
 
 // The same struct as the kernel's argument, with RUN_TIME for what the planner left open.
@@ -89,8 +90,8 @@ static_assert(ROW_PHASES == 1 || (DILATION_H == 1 && ADVANCE_H == 1 && POOL_H ==
 constexpr i64 TOP = FIXED.axes[1].before, HEIGHT = FIXED.axes[1].cells;
 constexpr i64 LEFT = FIXED.axes[2].before, WIDTH = FIXED.axes[2].cells;
 static_assert(LEFT != RUN_TIME);
-static_assert(!WHOLE_H || (HEIGHT != RUN_TIME && STEP_H == KERNEL_H));
-static_assert(!WHOLE_W || (WIDTH != RUN_TIME && STEP_W == KERNEL_W));
+static_assert(!WHOLE_H || (HEIGHT != RUN_TIME && FIXED.down.value == 1 && BLOCK_H == 1 && STEP_H == KERNEL_H));
+static_assert(!WHOLE_W || (WIDTH != RUN_TIME && FIXED.across.value == 1 && BLOCK_W == 1 && STEP_W == KERNEL_W));
 DEVICE constexpr bool is_padding_row(int row) { return WHOLE_H && (row < TOP || row >= TOP + HEIGHT); }
 DEVICE constexpr bool is_padding_column(int column) { return WHOLE_W && (column < LEFT || column >= LEFT + WIDTH); }
 
@@ -128,31 +129,32 @@ struct Work {
   Corner block, within;
   int lane;
 
-  DEVICE explicit Work(const Geometry& geometry) : block(), within() {
+  DEVICE explicit Work(const Sizes& sizes) : block(), within() {
     u32 block_index = blockIdx.x;
     block.filter = take_digit(block_index, ceil_div(GROUP_FILTERS, BLOCK_FILTERS)) * BLOCK_FILTERS;
     block.group = take_digit(block_index, ceil_div(GROUPS, BLOCK_GROUPS)) * BLOCK_GROUPS;
-    const u32 across = WHOLE_W ? 1 : ceil_div(Unsigned(geometry.w.results), BLOCK_W * TILE_W);
-    const u32 down = WHOLE_H ? 1 : ceil_div(Unsigned(geometry.h.results), BLOCK_H * TILE_H * ROW_PHASES);
+    const auto take_column = [&](u32& index) { return Index(sizes.across.take<FIXED.across.value>(index)); };
+    const auto take_row = [&](u32& index) { return Index(sizes.down.take<FIXED.down.value>(index)); };
 
     u32 tile = STAGED ? threadIdx.x : block_index * THREADS + threadIdx.x;
     lane = take_digit(tile, LANES);
     within.filter = lane_filter(lane);
     within.group = lane_group(lane);
-    within.w = Index(take_digit(tile, STAGED ? BLOCK_W : across)) * TILE_W;
     if constexpr (STAGED) {
+      within.w = take_digit(tile, BLOCK_W) * TILE_W;
       within.h = take_digit(tile, BLOCK_H) * TILE_H;
       within.sample = BLOCK_SAMPLES == 1 ? 0 : tile;
-      block.w = Index(take_digit(block_index, across)) * (BLOCK_W * TILE_W);
-      block.h = Index(take_digit(block_index, down)) * (BLOCK_H * TILE_H);
+      block.w = take_column(block_index) * (BLOCK_W * TILE_W);
+      block.h = take_row(block_index) * (BLOCK_H * TILE_H);
       block.phase = take_digit(block_index, ROW_PHASES);
-      block.d = take_digit(block_index, geometry.d.results);
+      block.d = sizes.planes.take<FIXED.planes.value>(block_index);
       block.sample = block_index * BLOCK_SAMPLES;
     } else {
+      within.w = take_column(tile) * TILE_W;
       within.sample = take_digit(tile, BLOCK_SAMPLES);
-      within.h = Index(take_digit(tile, down)) * TILE_H;
+      within.h = take_row(tile) * TILE_H;
       within.phase = take_digit(tile, ROW_PHASES);
-      within.d = take_digit(tile, geometry.d.results);
+      within.d = sizes.planes.take<FIXED.planes.value>(tile);
       within.sample += tile * BLOCK_SAMPLES;
     }
   }

@@ -94,14 +94,12 @@ DEVICE void stage_weights(WeightVector* weights, const OUTPUT* weight, Corner bl
   using Outer = Deal<OUTER, THREADS / least(INNER, THREADS), BATCH>;
   using Inner = Deal<INNER, THREADS, BATCH / Outer::BATCH_ROUNDS>;
 
-  u32 outer_hand = threadIdx.x;
-  const u32 inner_hand = Outer::HANDS == 1 ? outer_hand : take_digit(outer_hand, Inner::HANDS);
   if (threadIdx.x >= Inner::HANDS * Outer::HANDS) return;
-  Inner::each(inner_hand, [&](u32 inner) {
+  Inner::each(Inner::hand<1, Outer::HANDS>(), [&](u32 inner) {
     const auto term = [&](u32 outer) { return term_of(LANES_INSIDE ? outer : inner); };
     const auto lane = [&](u32 outer) { return LANES_INSIDE ? inner : outer; };
     Outer::move(
-        Outer::HANDS == 1 ? 0 : outer_hand,
+        Outer::hand<Inner::HANDS, 1>(),
         [&](u32 outer) { return read_weights(weight, block, pass + term(outer), lane(outer)); },
         [&](u32 outer, const LaneWeights& read) { write_weights(weights, term(outer), lane(outer), read); });
   });

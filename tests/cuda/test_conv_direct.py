@@ -5,118 +5,171 @@ import numpy as np
 import pytest
 
 import gpupool as gp
-from gpupool.problem import ACTIVATIONS, BORDERS, POOLINGS
+from gpupool.cuda.plan.planner import forcing
+from gpupool.explanation import plans
+from tests.cuda.conv_direct_cases import CONVOLUTIONS, noise, random_call, random_tile
+from tests.emulator import ALL_ORDERS, SMALL_H100
 
 KERNEL = "conv_direct"
-CONVOLUTIONS = {1: gp.conv1d, 2: gp.conv2d, 3: gp.conv3d}
-DTYPES = ["f4", "f4", "f4", "f2", ml_dtypes.bfloat16, "f8", "u1", "i2", "i4", "?"]
+BF16 = ml_dtypes.bfloat16
 
 
-def noise(random, shape, dtype="f4", last=False):
-    """Channels-first axes over memory in either order."""
-    order = (0, *range(2, len(shape)), 1) if last else tuple(range(len(shape)))
-    dense = [shape[axis] for axis in order]
-    values = (
-        random.integers(0, 2 if dtype == "?" else 100, dense)
-        if np.dtype(dtype).kind in "iub"
-        else random.normal(size=dense)
-    )
-    return values.astype(dtype).transpose(np.argsort(order))
+def operands(shape, weight_shape, dtype="f4", last=False):
+    random = np.random.default_rng(0)
+    return noise(random, shape, dtype, last), noise(random, weight_shape) / 8, noise(random, weight_shape[:1])
 
 
-def pick(random, options):
-    return options[random.integers(len(options))]
+def path(name, shape, weight_shape, reaches, dtype="f4", last=False, tile=None, **keywords):
+    """A call, and the kernel's constants that show that it takes the path that it is named for."""
+    keywords = {"padding": "same", "groups": shape[1] // weight_shape[1], "layout": "channels_first"} | keywords
+    return pytest.param(operands(shape, weight_shape, dtype, last), keywords, tile or {}, reaches, id=name)
 
 
-def random_view(random, shape, dtype, last):
-    """Dense half of the time; else cropped, flipped or stepped on some axes."""
-    if random.random() < 0.6:
-        return noise(random, shape, dtype, last)
-    ways = [pick(random, ["whole", "whole", "crop", "start", "flip", "step"]) for _ in shape]
-    room = [
-        {"crop": size + 2, "start": size + 4 - size % 4, "step": 2 * size}.get(way, size)
-        for way, size in zip(ways, shape, strict=True)
-    ]
-    parts = {"crop": slice(1, -1), "flip": slice(None, None, -1), "step": slice(None, None, 2)}
-    return noise(random, room, dtype, last)[
-        tuple(parts.get(way, slice(size)) for way, size in zip(ways, shape, strict=True))
-    ]
+SEVERAL_PASSES = [
+    path("channels in passes", (2, 7, 9, 12), (5, 7, 3, 3), {"PASS_CHANNELS": 2}, tile={"pass_bytes": 400}),
+    path(
+        "parts of pixels in passes",
+        (1, 20, 9, 10),
+        (2, 20, 3, 3),
+        {"PASS_CHANNELS": 12, "STAGED": 1},
+        last=True,
+        tile={"pass_bytes": 8000},
+    ),
+    path(
+        "rows in passes and steps",
+        (1, 1, 20, 40),
+        (1, 1, 23, 3),
+        {"STEP_H": 4, "PASS_H": 8, "STAGED": 1},
+        tile={"step_products": 800, "pass_bytes": 5500},
+    ),
+    path(
+        "a long filter in passes",
+        (1, 1, 700),
+        (1, 1, 301),
+        {"STEP_W": 32, "PASS_W": 160},
+        tile={"columns": 28, "threads": 16, "pass_bytes": 3000},
+    ),
+    path(
+        "a pool across planes", (1, 2, 5, 6, 8), (3, 2, 3, 3, 3), {"POOL_D": 2}, pool=gp.Pool("max", 2, ceil_mode=True)
+    ),
+]
+ONE_PASS = [
+    path(
+        "padding left out",
+        (4, 2, 16, 16),
+        (2, 1, 27, 27),
+        {"WHOLE_W": 1, "SKIPS_ROWS": 1, "BLOCK_SAMPLES": 4, "STAGED": 0},
+        "f2",
+        tile={"columns": 16},
+    ),
+    path("whole planes", (5, 40, 7, 7), (40, 1, 7, 7), {"WHOLE_H": 1, "WHOLE_W": 1, "STAGED": 1}, BF16, last=True),
+    path("lanes across blocks", (2, 144, 7, 10), (144, 1, 3, 3), {"GROUP_LANES": 36, "LOAD": 4}, "f2", last=True),
+    path("a multiplier", (1, 10, 6, 6), (20, 1, 3, 3), {"TILE_GROUPS": 2, "TILE_FILTERS": 2}, last=True),
+    path("groups of four", (1, 32, 5, 9), (32, 4, 3, 3), {"STEP_CHANNELS": 4, "GROUP_LANES": 8}, "f2", last=True),
+    path("dilated rows", (2, 2, 23, 12), (2, 1, 3, 3), {"ROW_PHASES": 4}, dilation=4, padding_mode="reflect"),
+    path("dilated halo", (1, 1, 31, 32), (1, 1, 7, 7), {"ROW_PHASES": 3, "STAGED": 1}, dilation=3),
+    path(
+        "a mirrored photograph",
+        (1, 3, 9, 264),
+        (3, 1, 5, 5),
+        {"CHECKS_COPIES": 1, "COPY": 8, "CELL": "f32"},
+        "u1",
+        last=True,
+        padding_mode="symmetric",
+    ),
+    path("a signal of odd length", (1, 1, 1003), (1, 1, 5), {"RAGGED_STORES": 1, "CHECKS_COPIES": 1}),
+    path("a batch of signals", (5, 3, 264), (3, 1, 4), {"TILE_H": 4, "LOAD": 8}, BF16, padding=[(3, 0)]),
+    path(
+        "overlapping averages",
+        (1, 1, 11, 13),
+        (2, 1, 3, 3),
+        {"POOL_PADDED": 1, "COUNT_PADDING": 0},
+        activation="gelu",
+        pool=gp.Pool("avg", 3, 2, 1, count_include_pad=False),
+    ),
+    path("a given divisor", (1, 1, 9, 12), (2, 1, 3, 3), {"DIVISOR": 5}, pool=gp.Pool("avg", 2, divisor_override=5)),
+]
 
 
-def random_call(seed):
-    """(op, args, keywords) of a small convolution."""
-    random = np.random.default_rng(seed)
-    rank, last = pick(random, [1, 2, 2, 2, 2, 3]), random.random() < 0.5
-    groups, channels, filters = pick(
-        random,
-        [(1, 1, 1), (1, 3, 1), (1, 3, 8), (1, 1, 5), (1, 4, 3), (1, 12, 2), (1, 5, 19), (1, 8, 32), (1, 3, 3)]
-        + [
-            (3, 1, 1),
-            (4, 1, 1),
-            (8, 1, 1),
-            (40, 1, 1),
-            (37, 1, 1),
-            (6, 1, 2),
-            (2, 1, 7),
-            (4, 4, 4),
-            (3, 2, 3),
-            (5, 8, 8),
-        ],
-    )
-    heavy = groups * channels * filters > 20
-    taps = {1: [1, 2, 3, 4, 7, 15, 26, 41], 2: [1, 2, 3, 3, 3, 5, 7, 7, 11], 3: [1, 2, 3]}[rank]
-    kernel = [pick(random, taps)] * rank if random.random() < 0.7 else [pick(random, taps) for _ in range(rank)]
-    stride = [pick(random, [1, 1, 1, 1, 2, 2, 3]) for _ in range(rank)] if random.random() < 0.4 else [1] * rank
-    dilation = [pick(random, [1, 2, 5]) for _ in range(rank)] if random.random() < 0.2 else [1] * rank
-    spans = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True)]
-    sizes = [pick(random, [3, 7, 8, 12, 14, 16, 21] if rank < 3 else [2, 5, 8]) for _ in range(rank)]
-    if random.random() < (0.6 if rank == 1 else 0.1 if heavy or rank == 3 else 0.3):
-        sizes[-1 if rank == 1 else pick(random, [-1, -2])] = pick(random, [257, 258, 260, 264])
-    padding = [pick(random, [(span // 2,) * 2] * 3 + [(0, 0), (span, 1), (0, span - 1)]) for span in spans]
-    padding = [
-        (before, max(after, span - size - before))
-        for (before, after), span, size in zip(padding, spans, sizes, strict=True)
-    ]
-    keywords = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "layout": "channels_first",
-    }
-    dtype = pick(random, DTYPES)
-    x = random_view(random, (pick(random, [1, 2, 3]), groups * channels, *sizes), dtype, last)
-    weight = noise(random, (groups * filters, channels, *kernel), "f4", random.random() < 0.5) / np.float32(
-        np.sqrt(channels * np.prod(kernel))
-    )
-    if np.dtype(dtype).kind in "iu":
-        weight /= 50
-    if random.random() < 0.3:
-        keywords["padding_mode"] = pick(random, BORDERS)
-    if random.random() < 0.3:
-        keywords["activation"] = pick(random, ACTIVATIONS)
-    if random.random() < 0.1 and dtype in ("f4", "f8"):
-        keywords["nan_policy"], weight = "interpolate", abs(weight)
-        x[random.random(x.shape) < 0.2] = np.nan
-    elif random.random() < 0.25:
-        outs = gp.output_size(sizes, kernel, stride, padding, dilation)
-        window, step, margin = pick(random, [(2, 2, 0), (2, 2, 0), (3, 2, 1), (3, 3, 0), (2, 1, 0), (3, 2, 0)])
-        if min(outs) >= window:
-            keywords["pool"] = gp.Pool(pick(random, POOLINGS), window, step, margin, ceil_mode=bool(random.integers(2)))
-    elif random.random() < 0.3 and dtype in ("f4", "f8", "f2"):
-        x[random.random(x.shape) < 0.002] = pick(random, [np.nan, np.inf])
-    bias = [random.normal(size=groups * filters).astype("f4")] * (random.random() < 0.5)
-    return CONVOLUTIONS[rank], (x, weight, *bias), keywords
+@pytest.mark.parametrize(("args", "keywords", "tile", "reaches"), SEVERAL_PASSES + ONE_PASS)
+def test_each_path_in_every_thread_order(gpu, args, keywords, tile, reaches):
+    op = CONVOLUTIONS[args[0].ndim - 2]
+    with forcing(KERNEL, **tile):
+        constants = dict(plans(op, *args, gpu=SMALL_H100, **keywords)[0].launches[-1].constants)
+    assert {name: constants.get(name) for name in reaches} == reaches
+    gpu.check(op, *args, kernel=KERNEL, tile=tile, orders=ALL_ORDERS, **keywords)
 
 
-def random_tile(seed):
-    """Changes that make small problems take several passes, parts of rows, and the other way of reading."""
-    random = np.random.default_rng([seed, 1])
-    options = {"staged": [False, True], "pass_bytes": [256, 2048], "step_products": [40, 300], "threads": [32, 96]}
-    return {field: pick(random, values) for field, values in options.items() if random.random() < 0.3}
+@pytest.mark.parametrize(("args", "keywords", "tile", "reaches"), SEVERAL_PASSES + ONE_PASS[:7])
+def test_nan_and_inf_reach_only_their_own_windows(gpu, args, keywords, tile, reaches):
+    x, *parameters = args
+    x = x.copy(order="K")
+    x[(0,) * x.ndim], x[(-1,) * x.ndim] = np.nan, np.inf
+    y = gpu.check(CONVOLUTIONS[x.ndim - 2], x, *parameters, kernel=KERNEL, tile=tile, **keywords).astype("f4")
+    assert np.isnan(y).any()
+    assert np.isfinite(y).any()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(70))
 def test_random_calls(gpu, seed):
     op, args, keywords = random_call(seed)
     gpu.check(op, *args, kernel=KERNEL, tile=random_tile(seed), **keywords)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_a_sum_of_4608_terms_is_accurate(gpu, scale):
+    x, weight, _ = operands((1, 512, 6, 6), (8, 512, 3, 3))
+    gpu.check(gp.conv2d, x * np.float32(scale), weight, kernel=KERNEL)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_one_filter_serves_every_channel(gpu, last):
+    x, weight, _ = operands((2, 12, 9, 8), (1, 1, 3, 3), last=last)
+    gpu.check(gp.conv2d, x, weight[0, 0], padding=1, kernel=KERNEL)
+
+
+def test_weights_whose_filters_lie_innermost(gpu):
+    x = np.random.default_rng(0).normal(size=(1, 8, 9, 24)).astype("f4")
+    weight = noise(np.random.default_rng(1), (3, 3, 1, 24))
+    gpu.check(gp.conv2d, x, weight, groups=24, layout="NHWC", weight_layout="HWIO", kernel=KERNEL)
+
+
+def test_padding_zeros_are_valid_and_no_valid_weight_is_nan(gpu):
+    x = np.full((8, 8), np.nan, "f4")
+    x[1, 1] = 8
+    keywords = {"padding": 1, "nan_policy": "interpolate"}
+    y = gpu.check(gp.conv2d, x, np.ones((3, 3), "f4"), kernel=KERNEL, **keywords)
+    np.testing.assert_allclose([y[0, 0], y[2, 2], y[7, 7], y[4, 4]], [8 * 9 / 6, 72, 0, np.nan], rtol=1e-6)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_only_the_cells_of_a_strided_result_are_written(gpu, last):
+    x, weight, _ = operands((2, 3, 9, 13), (4, 3, 3, 3), last=last)
+    frame = noise(np.random.default_rng(2), (2, 8, 9, 16), last=last)
+    on_device, part = gpu.put(frame), np.s_[:, :4, 1:8, :11]
+    with gpu.forced(KERNEL):
+        gp.conv2d(gpu.put(x), gpu.put(weight), out=on_device[part])
+    with gp.use_backend("numpy"):
+        frame[part] = gp.conv2d(x, weight)
+    np.testing.assert_allclose(gp.asnumpy(on_device), frame, atol=1e-5)
+
+
+@pytest.mark.parametrize(("weight_shape", "groups", "last"), [((8, 3, 3, 3), 1, False), ((8, 1, 7, 7), 8, True)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_transposed_convolution(gpu, weight_shape, groups, last, stride):
+    x, weight, _ = operands((2, 8, 6, 8), weight_shape, last=last)
+    gpu.check(gp.conv_transpose2d, x, weight, stride=stride, padding=1, groups=groups, kernel=KERNEL)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride"), [((2049, 1, 1027, 1027), 16), ((1, 1, 33003, 33003), 1), ((1, 1, 2**31 + 3), 64)], ids=str
+)
+def test_offsets_past_two_to_the_31(gpu, shape, stride):
+    rank = len(shape) - 2
+    x = gpu.xp.zeros(shape, "u1")
+    x[(-1,) * len(shape)] = 9
+    if gpu.name == "emulated":
+        gpu.xp.machine.last_blocks = 2
+    with gpu.forced(KERNEL):
+        y = CONVOLUTIONS[rank](x, np.full((1, 1) + (3,) * rank, 2, "f2"), stride=stride, dtype="f2")
+    assert gp.asnumpy(y[(-1,) * (rank + 1)][-1:]).tolist() == [18]

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from gpupool.cuda.plan.conv_direct.block import Block, Halo, choose_block
-from gpupool.cuda.plan.conv_direct.rules import choose_tile
+from gpupool.cuda.plan.conv_direct.rules import choose_tile, is_sparse
 from gpupool.cuda.plan.conv_direct.shape import Shape
 from gpupool.cuda.plan.conv_direct.tile import ROOMY_REGISTERS, Tile, unrolled_step
 from gpupool.cuda.plan.gpu import WARP, Gpu
@@ -15,6 +15,7 @@ from gpupool.cuda.plan.launch import (
     Context,
     Launch,
     constants,
+    divider,
     enumerator,
     flatten,
     require,
@@ -28,6 +29,7 @@ _LARGEST_INT = 2**31 - 1
 # The products that the CUDA cores do while a byte is written and read back.
 _PRODUCTS_OF_A_BYTE = 16
 _PREFETCHED_CELLS = 72
+_SHORT_PRODUCTS, _UNROLLED_PRODUCTS = 256, 1800
 
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
@@ -39,10 +41,11 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     require(all(max(axis.span, axis.stride) < 2**24 for axis in step.problem.axes), "the window is too spread out")
     shape = Shape.of(step)
     block, halo = _fitting_block(shape, context.tile(choose_tile(shape, context.gpu)), context.gpu)
+    context.prefer(not is_sparse(shape, block.tile, context.gpu), "so few long sums had better be shared by threads")
     context.prefer(_recomputed_terms(block) <= _PRODUCTS_OF_A_BYTE * step.y.itemsize, "the pool's windows overlap")
 
     shared_bytes = block.weight_bytes + (halo.nbytes if halo else 0)
-    sizes, known_sizes = _sizes(shape)
+    sizes, known_sizes = _sizes(block)
     macros = (
         *constants(KNOWN_SIZES=",".join(map(str, known_sizes)), INDEX=_index_type(block)),
         *_problem_constants(shape),
@@ -92,18 +95,10 @@ def _recomputed_terms(block: Block) -> float:
 
 def _block_count(block: Block) -> int:
     shape, tile, step = block.shape, block.tile, block.shape.step
-    depth, height, width = step.problem.result_sizes
-    phases = shape.rows.phases
-    places = (
-        depth
-        * phases
-        * ceil_div(height, phases * block.rows * tile.rows)
-        * ceil_div(width, block.columns * tile.columns)
-    )
-    places *= ceil_div(shape.batch, block.samples)
+    places = math.prod(block.counts) * shape.rows.phases * ceil_div(shape.batch, block.samples)
     if not tile.staged:
         threads = places * block.samples * tile.lanes
-        require(threads + block.threads < 2**32, "a filter's tiles are counted in 32 bits")
+        require(threads + block.threads <= _LARGEST_INT, "a filter's tiles are counted in 32 bits")
         places = ceil_div(threads, block.threads)
     filter_blocks = ceil_div(step.group_filters, tile.filters * tile.filter_lanes)
     count = places * filter_blocks * ceil_div(step.groups, tile.groups * tile.group_lanes)
@@ -111,8 +106,9 @@ def _block_count(block: Block) -> int:
     return int(count)
 
 
-def _sizes(shape: Shape) -> tuple[tuple[int, ...], tuple[int | str, ...]]:
+def _sizes(block: Block) -> tuple[tuple[int, ...], tuple[int | str, ...]]:
     """The words of `Sizes` in tile.cuh, and the same with RUN_TIME for those that are not constants."""
+    shape = block.shape
     x, y, bias = shape.step.x, shape.step.y, shape.step.bias
     depth, rows, columns = shape.axes
     flat = rows.is_known or shape.rows_are_samples
@@ -125,6 +121,8 @@ def _sizes(shape: Shape) -> tuple[tuple[int, ...], tuple[int | str, ...]]:
         words += [(axis.before, axis.is_known or axis is columns or axis.kernel == 1)]
         fixed_step = axis is columns or (columns.is_known and (flat or axis is rows))
         words += [(view.strides[D + index], fixed_step or view.shape[D + index] == 1) for view in (x, y)]
+    for axis, count in zip(shape.axes, block.counts, strict=True):
+        words += [(word, axis.is_known) for word in divider(count)]
     return flatten(value for value, _ in words), tuple(value if fixed else RUN_TIME for value, fixed in words)
 
 
@@ -232,14 +230,16 @@ def _access_constants(block: Block, halo: Halo | None) -> Constants:
 def _unrolled_steps(block: Block) -> int:
     """Short steps are unrolled together, so that the loads of one overlap the products of another."""
     step, shape = block.unrolled, block.shape
-    cells = step.cells * shape.words
-    if block.skips_rows or cells > _PREFETCHED_CELLS // 3:
-        return 1
     loops = ceil_div(block.terms.columns, step.columns), ceil_div(block.terms.rows, step.rows), block.steps
     steps = next((count for count in loops if count > 1), 1)
-    products = 256 if block.tile.staged else 1800 // shape.sum_words
-    most = max(min(products // step.products, _PREFETCHED_CELLS // cells, 8), 1)
-    return max(count for count in range(1, most + 1) if steps % count == 0 or steps > 4 * count)
+    most = min(_UNROLLED_PRODUCTS // shape.sum_words // step.products, 8)
+    if not block.tile.staged:
+        prefetched = _PREFETCHED_CELLS // (step.cells * shape.sum_words * (2 if block.global_load() == 1 else 1))
+        most = min(most, prefetched) if prefetched >= 3 and not block.skips_rows else 1
+    elif steps > most or shape.channels_last:
+        # Shared memory is near, and the compiler would gather the channels of unrolled steps until it spilled.
+        most = min(most, _SHORT_PRODUCTS // step.products)
+    return max(count for count in range(1, max(most, 1) + 1) if steps % count == 0 or steps > 4 * count)
 
 
 def _resident_blocks(block: Block, shared_bytes: int, gpu: Gpu) -> int:

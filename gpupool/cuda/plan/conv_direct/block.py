@@ -64,6 +64,13 @@ class Block:
         return self.tile.lanes * self.samples * self.rows * self.columns if self.tile.staged else self.tile.threads
 
     @property
+    def counts(self) -> tuple[int, int, int]:
+        """The blocks along each spatial axis, or the tiles if there is no halo. Rows count within one phase."""
+        depth, height, width = self.shape.step.problem.result_sizes
+        rows = self.rows * self.tile.rows * self.shape.rows.phases
+        return depth, ceil_div(height, rows), ceil_div(width, self.columns * self.tile.columns)
+
+    @property
     def whole_height(self) -> bool:
         return self._spans(self.shape.rows, self.tile.rows, self.unrolled.rows)
 

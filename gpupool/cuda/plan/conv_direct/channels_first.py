@@ -36,7 +36,8 @@ def _light(shape: Shape, filters: int) -> Tile:
         rows = (32 if x.itemsize < 4 and columns > 1 else 16) // columns // min(shape.rows.conv.stride, 2)
     else:
         rows = min(most_sums(shape) // filters, 16) // columns
-    staged = not shape.has_zero_border and filters * shape.window > 1
+    misaligned = shape.row_vector(x) == 1 and columns >= 4
+    staged = (misaligned or not shape.has_zero_border) and filters * shape.window > 1
     return Tile(shape.rows.fitted(max(rows, 1)), shape.columns.fitted(columns, exact=True), filters, staged=staged)
 
 

@@ -10,7 +10,7 @@ from gpupool.problem import ceil_div
 
 # A thread with fewer products is done in about the time that a launch takes, however empty the GPU is.
 _BRIEF_PRODUCTS = 4096
-_BUSY_THREADS = 256  # of a multiprocessor
+_BUSY_THREADS, _FEWEST_THREADS = 256, 16  # of a multiprocessor
 
 
 def choose_tile(shape: Shape, gpu: Gpu) -> Tile:
@@ -45,14 +45,22 @@ def _shrunk(shape: Shape, tile: Tile) -> Tile:
 
 
 def _filling(shape: Shape, tile: Tile, gpu: Gpu) -> Tile:
-    """A smaller tile where long sums would leave most of the GPU idle. Large planes get just one smaller size."""
-
-    def is_filling(tile: Tile) -> bool:
-        threads = shape.step.y.size // (tile.rows * tile.columns * tile.outputs)
-        return threads >= _BUSY_THREADS * gpu.multiprocessors or tile.sums(shape) * shape.terms <= _BRIEF_PRODUCTS
-
-    if not shape.columns.is_known:
-        return tile if is_filling(tile) else replace(_shrunk(shape, tile), threads=64)
-    while not is_filling(tile) and tile.sums(shape) > 8 and (smaller := _shrunk(shape, tile)) != tile:
+    """A smaller tile where long sums would leave most of the GPU idle. Large planes get few sizes, to compile less."""
+    wanted = _BUSY_THREADS
+    while _lacks_threads(shape, tile, wanted * gpu.multiprocessors) and tile.sums(shape) > 8:
+        if (smaller := _shrunk(shape, tile)) == tile:
+            break
         tile = smaller
+        if not shape.columns.is_known:
+            tile, wanted = replace(tile, threads=64), 2 * _FEWEST_THREADS
     return tile
+
+
+def is_sparse(shape: Shape, tile: Tile, gpu: Gpu) -> bool:
+    """Whether so few threads would work that the general kernel, which divides a sum among threads, is faster."""
+    return _lacks_threads(shape, tile, _FEWEST_THREADS * gpu.multiprocessors)
+
+
+def _lacks_threads(shape: Shape, tile: Tile, wanted: int) -> bool:
+    threads = shape.step.y.size // (tile.rows * tile.columns * tile.outputs)
+    return threads < wanted and tile.sums(shape) * shape.terms > _BRIEF_PRODUCTS

@@ -178,10 +178,15 @@ class Shape:
     def row_vector(self, view: View, ragged: bool = False) -> int:
         """The elements of a row that one access can move. Unless `ragged`, they also divide the row's length."""
         run = (W, C) if self.channels_last else (W,)
-        if not ragged or not view.is_dense(*run):
-            return view.vector_width(*run)
-        others = (step for axis, step in enumerate(view.steps) if axis not in run)
-        return math.gcd(view.alignment // view.itemsize, *others)
+        width = view.vector_width(*run)
+        if ragged and view.is_dense(*run):
+            others = (step for axis, step in enumerate(view.steps) if axis not in run)
+            width = math.gcd(view.alignment // view.itemsize, *others)
+        if self.is_wide and not self.columns.is_known:
+            # Accesses are a small part of the work, so two classes of alignment are enough, and compile less often.
+            usual = min(widest(view), 4)
+            return usual if width >= usual else 1
+        return width
 
 
 def _size_class(results: int) -> int:

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from gpupool.cuda.plan.conv_direct.shape import Shape
 from gpupool.cuda.plan.steps import C
+from gpupool.dtypes import is_float
 from gpupool.problem import ceil_div
 
 # What a thread may keep beside its addresses, with four blocks of 128 threads resident, and with three.
 ROOMY_REGISTERS = 116
 MOST_REGISTERS = 156
 _SUM_REGISTERS = 64
-_LARGEST_PATCH = 1024
+_LARGEST_PATCH = 512
+_MOST_WEIGHTS = 160  # of one step
 _MOST_LOADS = 96  # from global memory in one step, each of which needs a predicate
 # A warp's own registers, where the compiler keeps a few filters' weights if all its threads have the same.
 _UNIFORM_REGISTERS = 56
@@ -109,8 +111,11 @@ def _is_bounded(shape: Shape, tile: Tile, rows: int, columns: int) -> bool:
     products = tile.sums(shape) * tile.channels * taps * (2 if shape.step.problem.interpolate else 1)
     if taps == 1:
         return patch <= _LARGEST_PATCH
-    loads = _cells(shape, tile, rows, columns) / _packing(shape, tile)
-    return patch <= _LARGEST_PATCH and products <= tile.step_products and (tile.staged or loads <= _MOST_LOADS)
+    loads = 0 if tile.staged else _cells(shape, tile, rows, columns) / _packing(shape, tile)
+    weights = rows * columns * tile.channels * tile.outputs
+    return (
+        patch <= _LARGEST_PATCH and products <= tile.step_products and loads <= _MOST_LOADS and weights <= _MOST_WEIGHTS
+    )
 
 
 def _repeats(shape: Shape, tile: Tile, rows: int, columns: int) -> bool:
@@ -129,6 +134,14 @@ def _packing(shape: Shape, tile: Tile) -> int:
     return math.gcd(shape.row_vector(x), tile.columns * shape.columns.advance * tile.patch_channels)
 
 
+def _loaded_words(shape: Shape, tile: Tile, cells: int) -> int:
+    """16-bit floats stay packed until they are used. Integers, and cells that may be missing, are unpacked early."""
+    x = shape.step.x
+    if shape.step.problem.interpolate or not is_float(x.dtype):
+        return cells * shape.sum_words
+    return int(cells * max(x.itemsize / 4, 1 / _packing(shape, tile)))
+
+
 def _step(shape: Shape, tile: Tile, rows: int, columns: int) -> Unrolled:
     held = tile.sums(shape) * shape.sum_words
     if shape.axes[0].pool.kernel > 1:
@@ -139,7 +152,7 @@ def _step(shape: Shape, tile: Tile, rows: int, columns: int) -> Unrolled:
     cells = _cells(shape, tile, rows, columns)
     if not tile.staged:
         # A step starts all its loads from global memory first. If it is the only one, there are no sums yet.
-        loaded = int(cells * max(shape.step.x.itemsize / 4, 1 / _packing(shape, tile)))
+        loaded = _loaded_words(shape, tile, cells)
         repeats = _repeats(shape, tile, rows, columns)
         sliding = shape.rows.sums(tile.rows) == 1
         loading = held + loaded + 2 * tile.outputs if repeats or sliding else loaded
