@@ -2,7 +2,7 @@
 // overlaps the tile gives to them in row-major order: a gather, so the same bits on every run.
 #include "pool/operand.cuh"
 
-using Sum = Accumulator<OUTPUT>;
+using Sum = VALUE;
 using Index = Either<INDICES == Indices::Tap, u8, i64>;
 using Gradient = TILE_OPERAND(INPUT, WINDOWS, true);
 using Argmax = TILE_OPERAND(Index, ARGMAX, true);

@@ -2,14 +2,8 @@
 #pragma once
 #include "common/geometry.cuh"
 #include "common/vector.cuh"
+#include "pool/several.cuh"
 #include "ptx/overhang.cuh"
-
-template <class Item, int COUNT>
-struct Several {
-  Item items[COUNT];
-  DEVICE Item& operator[](int i) { return items[i]; }
-  DEVICE const Item& operator[](int i) const { return items[i]; }
-};
 
 // The offsets from `low` up to `high` are real. Those from `sure_low` up to `sure_high` are known to be so when the
 // kernel is compiled, which lets most checks fold away.

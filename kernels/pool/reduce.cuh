@@ -25,3 +25,16 @@ DEVICE auto position_of(const State& state) {
     return 0;
   }
 }
+
+// The index of a window's extreme. Padding can have won only if every real cell is neutral too, and then the answer is
+// the first of those, or the last NaN.
+template <class Reduce, class Window, class Axes>
+DEVICE auto real_index(const typename Reduce::State& state, const Window& window, const Axes& axes) {
+  if constexpr (LOCATED) {
+    const auto value = Reduce::value(state);
+    if (OMIT && value != value)
+      return window.index_of(axes, window.d.count - 1, window.h.count - 1, window.w.count - 1);
+    if (!OMIT && !Reduce::Order::replaces(value, convert<VALUE>(neutral_cell()))) return window.index_of(axes, 0, 0, 0);
+  }
+  return decltype(window.index_of(axes, 0, 0, 0))(position_of(state));
+}

@@ -89,3 +89,23 @@ def small_windows(rng, gradient=False):
     if rank == 2 and rng.random() < 0.25:
         sizes[rng.integers(2)] += 256  # which makes the sizes run-time values
     return call(rng, sizes, keywords, gradient)
+
+
+def large_windows(rng, gradient=False):
+    """Bins, adaptive windows or whole planes."""
+    rank, sort = pick(rng, (1, 2, 2, 2, 3)), pick(rng, ("bins", "bins", "adaptive", "adaptive", "global"))
+    longest = {1: 900, 2: 40, 3: 10}[rank]
+    if sort == "bins":
+        kernels = {1: (9, 64, 100), 2: (3, 8, 16, 13), 3: (2, 4, 5)}[rank]
+        sizes, keywords = sliding(rng, rank, kernels, kernels, (1, 1, 1, 1, 2), longest)
+        return call(rng, sizes, keywords, gradient)
+    sizes = [pick(rng, (int(rng.integers(1, longest)), longest // 8 * 8)) for _ in range(rank)]
+    outs = [1 if sort == "global" else int(rng.integers(1, 9)) for _ in range(rank)]
+    return call(rng, sizes, {"output_size": outs}, gradient, channels=(*CHANNELS, 34))
+
+
+def wide_windows(rng, gradient=False, kinds=("max", "min", "avg", "sum")):
+    rank = pick(rng, (1, 2, 2, 2, 3))
+    kernels = {1: (20, 61, 300), 2: (1, 3, 9, 16, 21, 64), 3: (2, 5, 8)}[rank]
+    sizes, keywords = sliding(rng, rank, kernels, (1, 1, 1, 2, 3), slack={1: 500, 2: 30, 3: 6}[rank])
+    return call(rng, sizes, keywords, gradient, kinds, channels=(1, 1, 2, 3, 5, 8))

@@ -9,7 +9,7 @@ from gpupool import dtypes
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Constants, constants, enumerator, require, type_name
 from gpupool.cuda.plan.steps import PoolStep, UnpoolStep, indices_constant
-from gpupool.problem import Axes, Pooling
+from gpupool.problem import Axes, Axis, Pooling
 from gpupool.views import WIDEST_ACCESS, View
 
 # The axes of a job's arrays. Channels-first channels are planes, and channels-last ones make up a pixel.
@@ -21,7 +21,7 @@ _SMALL_SIDE = 256
 
 @dataclass(frozen=True)
 class Job:
-    """`cells` is x or dx, and `windows` is y or dy. `element` constants name the types for the kernel."""
+    """`cells` is x or dx, and `windows` is y or dy. `types` are the constants that choose the reducer."""
 
     problem: Pooling
     cells: View
@@ -52,8 +52,9 @@ class Job:
         return self.cells.shape[PIXEL]
 
     @property
-    def planes(self) -> int:
-        return self.cells.shape[SAMPLES] * self.cells.shape[PLANES]
+    def has_narrow_pixels(self) -> bool:
+        """Whether a thread should take all the channels of a pixel, which are less than one access."""
+        return self.channels <= 8 and self.channels * self.cells.itemsize < WIDEST_ACCESS
 
     @property
     def is_small(self) -> bool:
@@ -61,16 +62,28 @@ class Job:
         return max(self.problem.sizes) <= _SMALL_SIDE
 
     @property
+    def has_paired_state(self) -> bool:
+        """Whether the reducer keeps a position or a count beside each value."""
+        return not self.backward and bool(self.indices or (self.problem.omit and not self.problem.selects))
+
+    @property
     def state_words(self) -> int:
         """The registers that one channel of a window takes."""
-        wide = max(self.cells.itemsize, self.windows.itemsize) == 8
-        paired = not self.backward and (self.indices or (self.problem.omit and not self.problem.selects))
-        return 1 + wide + bool(paired)
+        return self.value_bytes // 4 + self.has_paired_state
+
+    @property
+    def value_bytes(self) -> int:
+        """Of the type in which cells are compared or summed."""
+        return 8 if "64" in str(dict(self.types)["VALUE"]) else 4
 
     @property
     def overlap(self) -> float:
         """How many windows hold a cell."""
-        return math.prod(max(axis.kernel * axis.out / max(axis.reach, 1), 1) for axis in self.axes)
+        return math.prod(map(_overlap, self.axes))
+
+    @property
+    def overlap_within_slices(self) -> float:
+        return math.prod(map(_overlap, self.axes[1:]))
 
     @property
     def uniform_divisor(self) -> int:
@@ -87,8 +100,12 @@ class Job:
         return [(view or self.windows).steps[:PIXEL] for view in self.arrays]
 
 
-def forward_job(step: PoolStep, gpu: Gpu, pairs: bool = True) -> Job:
-    """With `pairs`, the extremes of 16-bit channels are taken two at a time where they can be."""
+def _overlap(axis: Axis) -> float:
+    return max(axis.kernel * axis.out / axis.reach, 1)
+
+
+def forward_job(step: PoolStep, gpu: Gpu) -> Job:
+    """The extremes of 16-bit channels are taken two at a time where they can be."""
     problem = step.problem
     if problem.omit and not dtypes.is_float(step.x.dtype):
         require(not any(axis.has_empty_window() for axis in problem.axes), "a window holds only padding")
@@ -98,7 +115,7 @@ def forward_job(step: PoolStep, gpu: Gpu, pairs: bool = True) -> Job:
     if not problem.selects and x.dtype.kind in "biu" and problem.taps << 8 * x.itemsize < 2**31:
         types["VALUE"] = "i32"  # exact, and the cheapest
     halves = problem.selects and dtypes.is_float(x.dtype) and x.itemsize == 2
-    if pairs and halves and not indices and gpu.capability >= 80 and all(v.vector_width(PIXEL) > 1 for v in (x, y)):
+    if halves and not indices and gpu.capability >= 80 and all(v.vector_width(PIXEL) > 1 for v in (x, y)):
         types |= dict.fromkeys(("INPUT", "OUTPUT", "VALUE"), f"Pair<{type_name(x.dtype)}>")
         x, y = _in_pairs(x), _in_pairs(y)
     return Job(problem, x, y, indices, False, tuple(types.items()))
@@ -110,6 +127,8 @@ def backward_job(step: UnpoolStep) -> Job:
         OUTPUT=type_name(step.dx.dtype),
         KIND=f"Reduction::{enumerator(step.problem.kind)}",
         INDICES=indices_constant(step.indices),
+        VALUE=type_name(dtypes.accumulator(step.dy.dtype, step.dx.dtype)),
+        OMIT=False,
     )
     return Job(step.problem, *_in_planes(step.channels_last, step.dx, step.dy, step.indices), True, types)
 
@@ -144,18 +163,13 @@ def row_alignment(view: View) -> int:
     return math.gcd(WIDEST_ACCESS // view.itemsize, *view.steps[:WIDTH])
 
 
-def phase(view: View, chunk: int) -> int:
-    """How far into a chunk of that many elements the first cell lies."""
-    return (view.skew + view.offset) // view.itemsize % chunk
-
-
-def pixel_constants(name: str, view: View, chunk: int = 1, ragged: bool = False) -> Constants:
-    """What `PIXELS_OF` in pixels.cuh takes."""
+def pixel_constants(name: str, view: View, chunk: int, ragged: bool = False, aligned: bool = False) -> Constants:
+    """What `PIXELS_OF` in pixels.cuh takes. Runs start as the view does within a chunk, unless they are `aligned`."""
     values = {
         "STEP_W": view.steps[WIDTH],
         "STEP_C": view.steps[PIXEL],
         "CHUNK": chunk,
-        "PHASE": phase(view, chunk),
+        "PHASE": 0 if aligned else (view.skew + view.offset) // view.itemsize % chunk,
         "RAGGED": ragged,
     }
     return constants(**{f"{name}_{key}": value for key, value in values.items()})

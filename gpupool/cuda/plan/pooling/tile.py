@@ -71,8 +71,7 @@ def new_cells(job: Job, tile: Tile) -> int:
 
 
 def choose(job: Job, gpu: Gpu) -> Tile:
-    whole_pixels = job.channels * job.cells.itemsize < WIDEST_ACCESS and job.channels <= 8
-    if not whole_pixels and job.channels > 1:
+    if not job.has_narrow_pixels:
         tile = _across_channels(job)
     elif _repays_staging(job):
         tile = _staged(job)
@@ -236,9 +235,8 @@ def _shrinking(job: Job, tile: Tile) -> Iterator[Tile]:
     """Ever smaller tiles, giving up first what costs the least."""
     while True:
         yield tile
-        shared_pixel = job.channels * job.cells.itemsize >= WIDEST_ACCESS or job.channels > 8
         narrows = tile.width % 2 == 0 and tile.width // 2 >= max(_word_cells(job), _overlap(job.axes[2]) // 2)
-        if shared_pixel and tile.channels % 2 == 0 and tile.channels > _word_cells(job):
+        if not job.has_narrow_pixels and tile.channels % 2 == 0 and tile.channels > _word_cells(job):
             tile = replace(tile, channels=tile.channels // 2)
         elif narrows and tile.is_staged:
             tile = replace(tile, width=tile.width // 2)

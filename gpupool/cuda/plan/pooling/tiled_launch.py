@@ -114,7 +114,7 @@ class _Tiling:
         """Whether a box's part of the array is one run of whole rows."""
         if not self.job.is_small or self.box.width < self.counts[2]:
             return False
-        slices, rows, _ = self.reached(position, scaled=True)
+        slices = self.reached(position, scaled=True)[0]
         whole_rows = self.box.height == self.counts[1]
         if self.box.samples > 1:
             return view.is_dense(SAMPLES, DEPTH, HEIGHT, WIDTH, PIXEL)

@@ -1,0 +1,82 @@
+"""Plans pool_bins.cu, which takes large and uneven windows, and costs a read of each cell for each window."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpupool.cuda.plan.gpu import WARP, Gpu
+from gpupool.cuda.plan.launch import Context, Launch, constants, power_of_two_above, power_of_two_below, require
+from gpupool.cuda.plan.pooling.job import Job, forward_job
+from gpupool.cuda.plan.pooling.units import Units, cut, unit_constants, unit_words
+from gpupool.cuda.plan.pooling.windows import with_long_rows
+from gpupool.cuda.plan.steps import PoolStep
+from gpupool.problem import ceil_div
+
+_THREADS = 256
+_STATE = np.dtype("V16")  # room for any reducer's state
+_BYTES_IN_FLIGHT = 64  # of a thread
+_MOST_LANES = 16
+_MOST_UNITS_OF_A_THREAD = 256  # more would lose digits in one chain of additions
+_MOST_PARTS = 2**16 - 1
+
+
+@dataclass(frozen=True)
+class Team:
+    """A window goes to `parts` blocks, and in each to `members` threads: a power of two."""
+
+    members: int
+    parts: int
+
+
+def plan(step: PoolStep, context: Context) -> list[Launch]:
+    job = with_long_rows(forward_job(step, context.gpu))
+    units = cut(job)
+    items = job.axes[0].kernel * job.axes[1].kernel * units.count
+    vectors = job.channels // units.channels
+    lanes = ceil_div(vectors, ceil_div(vectors, _MOST_LANES))
+    batch = min(max(_BYTES_IN_FLIGHT // (units.cells * job.cells.itemsize), 1), 8, items)
+    team = context.tile(_team(job, units, items, lanes, batch, context.gpu))
+    lanes = min(lanes, _THREADS // team.members) if team.members > 1 else 1
+    groups = ceil_div(vectors, lanes)
+    teams = job.windows.size // job.channels * groups
+    require(items < 2**30 and teams * lanes < 2**31 - _THREADS, "there are too many units")
+
+    teams_of_a_block = _THREADS // (lanes * team.members)
+    blocks, threads = ceil_div(teams, teams_of_a_block), teams_of_a_block * lanes * team.members
+    split = team.parts > 1
+    states = context.scratch((team.parts, blocks * teams_of_a_block * lanes, units.channels), _STATE) if split else None
+    shape = constants(
+        THREADS=threads, LANES=lanes, MEMBERS=team.members, BATCH=batch, SPLIT=split, STATE_BYTES=_STATE.itemsize
+    )
+
+    def launch(entry: str, parts: int, summary: str) -> Launch:
+        return Launch(
+            "pool_bins.cu",
+            entry,
+            unit_constants(job, units, groups) + shape,
+            (blocks, parts),
+            threads,
+            (*job.arrays, states),
+            unit_words(job, units, groups, items, team.parts),
+            summary=summary,
+        )
+
+    first = launch(
+        "pool_bins", team.parts, f"{team.members * team.parts} threads to a window, {units.cells} cells a read"
+    )
+    return [first, launch("pool_bin_parts", 1, f"merges {team.parts} parts of each window")] if split else [first]
+
+
+def _team(job: Job, units: Units, items: int, lanes: int, batch: int, gpu: Gpu) -> Team:
+    """Enough members to read whole cache lines and to fill the GPU a few times, while each has a batch of units."""
+    results = job.windows.size // units.channels
+    resident = gpu.multiprocessors * gpu.resident_threads
+    to_coalesce = min(units.count, WARP) if job.has_narrow_pixels else 1
+    to_keep_digits = ceil_div(items, _MOST_UNITS_OF_A_THREAD)
+    wanted = power_of_two_above(max(to_coalesce, ceil_div(2 * resident, results), to_keep_digits))
+    members = min(wanted, power_of_two_below(items // batch), power_of_two_below(_THREADS // lanes))
+    # A second launch repays itself only where the memory would otherwise be idle.
+    to_fill = ceil_div(resident, results * members) if 4 * results * members < resident else 1
+    parts = max(min(to_fill, items // (2 * batch * members)), math.ceil(to_keep_digits / members), 1)
+    return Team(members, min(parts, _MOST_PARTS))

@@ -1,0 +1,71 @@
+"""What windows.cuh is told of windows whose sizes are run-time values."""
+
+from dataclasses import replace
+
+from gpupool.cuda.plan.launch import RUN_TIME, Constants, constants, divider, flatten
+from gpupool.cuda.plan.pooling.job import DEPTH, HEIGHT, PLANES, WIDTH, Job
+from gpupool.problem import Axis
+
+_LARGEST_DIVIDED = 2**31
+
+
+def pattern(axis: Axis) -> str:
+    """As `Pattern` in windows.cuh."""
+    if axis.bins:
+        return "Uneven"
+    if axis.dilation > 1:
+        return "Dilated"
+    if axis.is_padded:
+        return "Padded"
+    if axis.kernel < axis.size:
+        return "Inside"
+    return "Whole" if axis.size > 1 else "Unit"
+
+
+def with_long_rows(job: Job) -> Job:
+    """Where one window takes whole dense rows, or planes of them, they become one row. Its indices stay the same."""
+    for outer in (HEIGHT, DEPTH):
+        axes, cells = list(job.axes), job.cells
+        whole = all(pattern(axis) in ("Whole", "Unit") for axis in axes[outer - DEPTH :])
+        step = cells.steps[WIDTH if cells.shape[WIDTH] > 1 else outer]
+        if not whole or (cells.shape[outer] > 1 and cells.steps[outer] != step * cells.shape[WIDTH]):
+            break
+        length = cells.shape[outer] * cells.shape[WIDTH]
+        shape, steps = list(cells.shape), list(cells.steps)
+        shape[outer], shape[WIDTH], steps[WIDTH] = 1, length, step
+        axes[outer - DEPTH], axes[2] = Axis(), Axis(length, 1, length, length)
+        cells = replace(cells, shape=tuple(shape), steps=tuple(steps))
+        job = replace(job, problem=replace(job.problem, axes=tuple(axes)), cells=cells)
+    return job
+
+
+def needs_long_offsets(job: Job) -> bool:
+    """With room to spare for the units and tiles that overhang a plane."""
+    _, height, width = job.problem.sizes
+    along = [2 * (axis.size + axis.before + axis.after + axis.span + axis.stride) for axis in job.axes]
+    shared = [2 * axis.bins.cells * (axis.bins.windows + 1) for axis in job.axes if axis.bins]
+    extents = [2 * view.extent(DEPTH, HEIGHT, WIDTH) for view in job.arrays if view]
+    counts = (2 * job.axes[0].size * height * width, job.problem.taps, abs(job.uniform_divisor))
+    return max(*along, *shared, *extents, *counts) >= _LARGEST_DIVIDED
+
+
+def window_constants(job: Job) -> Constants:
+    patterns = {f"PATTERN_{name}": f"Pattern::{pattern(axis)}" for name, axis in zip("DHW", job.axes, strict=True)}
+    return job.types + constants(
+        OFFSET="i64" if needs_long_offsets(job) else "i32",
+        UNIFORM_DIVISOR=job.uniform_divisor != 0,
+        COUNT_PADDING=job.problem.count_padding,
+        PLANES=RUN_TIME if job.cells.shape[PLANES] > 1 else 1,
+        **patterns,
+    )
+
+
+def window_words(job: Job) -> tuple[int, ...]:
+    """A `WindowAxes`."""
+    numbers_taps = job.indices is not None and job.indices.itemsize == 1
+    _, rows, columns = (axis.kernel if numbers_taps else axis.size for axis in job.axes)
+    words = []
+    for axis, label in zip(job.axes, (rows * columns, columns, 1), strict=True):
+        stride, bins = (axis.bins.cells, axis.bins.windows) if axis.bins else (axis.stride, 1)
+        words.append((axis, *map(divider, (axis.out, axis.kernel, stride, bins)), label))
+    return flatten(words, job.uniform_divisor)

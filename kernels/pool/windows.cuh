@@ -1,0 +1,135 @@
+// Windows of run-time size. Only their pattern along each axis is a constant, so that its arithmetic folds away.
+#pragma once
+#include "common/divider.cuh"
+#include "common/reducer.cuh"
+
+// As `pattern` in windows.py: an axis of one cell, one window over all the cells, windows that lie inside them, any
+// undilated windows, dilated ones, and adaptive ones.
+enum class Pattern { Unit, Whole, Inside, Padded, Dilated, Uneven };
+
+// Positions and distances within a plane.
+using Offset = OFFSET;
+
+DEVICE Offset divide(Offset number, const Divider& by) {
+  return sizeof(Offset) == 4 ? Offset(by.quotient(number)) : number / Offset(by.value);
+}
+
+// The real cells of a window along one axis, as `Span` has them.
+struct Run {
+  Offset cell, tap, count, padded_count;
+};
+
+template <Pattern PATTERN>
+struct WindowAxis {
+  static constexpr bool UNIT = PATTERN == Pattern::Unit, SINGLE = UNIT || PATTERN == Pattern::Whole;
+  Axis axis;
+  Divider windows, kernel;
+  Divider stride, bins;  // of uneven windows, `stride` is the cells that `bins` windows share
+  i64 label;             // what a step of one tap adds to an index
+
+  DEVICE Offset size() const { return PATTERN == Pattern::Unit ? 1 : Offset(axis.size); }
+  DEVICE Offset dilation() const { return PATTERN == Pattern::Dilated ? Offset(axis.dilation) : 1; }
+
+  // The cell of a window's first tap, which is negative in the padding.
+  DEVICE Offset start(Run run) const { return run.cell - run.tap * dilation(); }
+
+  DEVICE u32 take_window(u32& number) const { return SINGLE ? 0 : windows.take(number); }
+  DEVICE u32 take_tap(u32& number) const { return PATTERN == Pattern::Unit ? 0 : kernel.take(number); }
+
+  DEVICE Run window(Offset index) const {
+    if constexpr (SINGLE) {
+      return {0, 0, size(), size()};
+    } else if constexpr (PATTERN == Pattern::Inside) {
+      return {index * Offset(axis.stride), 0, Offset(axis.kernel), Offset(axis.kernel)};
+    } else if constexpr (PATTERN == Pattern::Uneven) {
+      const Offset cells = (Offset(axis.first_bin) + index) * Offset(axis.bin_cells), start = divide(cells, bins);
+      const Offset count = divide(cells + Offset(axis.bin_cells + axis.bin_count - 1), bins) - start;
+      return {start - Offset(axis.before), 0, count, count};
+    } else {
+      const Offset start = index * Offset(axis.stride) - Offset(axis.before), skipped = taps_within(-start);
+      const Offset left = size() - start;
+      return {start + skipped * dilation(), skipped, taps_within(left) - skipped,
+              taps_within(left + Offset(axis.after))};
+    }
+  }
+
+  // The windows that may hold `cell` are those from first_window to last_window.
+  DEVICE Offset first_window(Offset cell) const {
+    if constexpr (SINGLE) return 0;
+    const Offset position = cell + Offset(axis.before);
+    if constexpr (PATTERN == Pattern::Uneven) {
+      return max(divide(position * Offset(axis.bin_count), stride) - Offset(axis.first_bin), Offset(0));
+    }
+    return divide(max(position - Offset(axis.kernel - 1) * dilation(), Offset(0)) + Offset(axis.stride - 1), stride);
+  }
+
+  DEVICE Offset last_window(Offset cell) const {
+    if constexpr (SINGLE) return 0;
+    const Offset position = cell + Offset(axis.before);
+    const Offset last = PATTERN == Pattern::Uneven
+                            ? divide((position + 1) * Offset(axis.bin_count) - 1, stride) - Offset(axis.first_bin)
+                            : divide(position, stride);
+    return min(last, Offset(axis.out - 1));
+  }
+
+  // Which of a window's real cells `cell` is, or a number outside 0 to `run.count`.
+  DEVICE Offset rank_in(Run run, Offset cell) const {
+    return (cell - run.cell) % dilation() ? -1 : (cell - run.cell) / dilation();
+  }
+
+  // This axis's part of the index of a window's real cell number `rank`.
+  DEVICE Offset index_of(Run run, Offset rank) const {
+    if constexpr (PATTERN == Pattern::Unit) return 0;
+    return (INDICES == Indices::Tap ? run.tap + rank : run.cell + rank * dilation()) * Offset(label);
+  }
+
+ private:
+  DEVICE Offset taps_within(Offset distance) const {
+    return min(ceil_div(max(distance, Offset(0)), dilation()), Offset(axis.kernel));
+  }
+};
+
+struct WindowAxes {
+  WindowAxis<PATTERN_D> d;
+  WindowAxis<PATTERN_H> h;
+  WindowAxis<PATTERN_W> w;
+  i64 divisor;  // 0 unless it is the same for every window
+};
+
+struct Window {
+  Run d, h, w;
+
+  DEVICE Offset divisor(const WindowAxes& axes) const {
+    if (UNIFORM_DIVISOR) return Offset(axes.divisor);
+    return COUNT_PADDING ? d.padded_count * h.padded_count * w.padded_count : d.count * h.count * w.count;
+  }
+
+  DEVICE Offset index_of(const WindowAxes& axes, Offset rank_d, Offset rank_h, Offset rank_w) const {
+    return axes.d.index_of(d, rank_d) + axes.h.index_of(h, rank_h) + axes.w.index_of(w, rank_w);
+  }
+};
+
+DEVICE bool is_below(Offset rank, Offset count) {
+  using Unsigned = Either<sizeof(Offset) == 4, u32, u64>;
+  return Unsigned(rank) < Unsigned(count);
+}
+
+// Calls visit(index, run, rank) for each window along an axis that holds `cell`.
+template <class Along, class Visit>
+DEVICE void each_window(const Along& axis, Offset cell, Visit visit) {
+  const Offset last = axis.last_window(cell);
+  ROLLED for (Offset index = axis.first_window(cell); index <= last; ++index) {
+    const Run run = axis.window(index);
+    const Offset rank = axis.rank_in(run, cell);
+    if (Along::SINGLE || is_below(rank, run.count)) visit(index, run, rank);
+  }
+}
+
+DEVICE Offset offset_of(const Steps& steps, Offset d, Offset h, Offset w) {
+  return d * Offset(steps.d) + h * Offset(steps.h) + w * Offset(steps.w);
+}
+
+template <class Element>
+DEVICE Element* pixel_at(Element* array, const Steps& steps, u32 n, u32 plane, Offset d, Offset h, Offset w) {
+  return array + (n * steps.n + plane * steps.c + offset_of(steps, d, h, w));
+}

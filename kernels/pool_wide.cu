@@ -1,0 +1,198 @@
+// Wide windows that overlap much, and the gradient of their sums and averages. The window's size is a run-time value.
+//
+// The kernel slides a box by one position at a time. A stride keeps only some of the results; in the backward pass it
+// spreads the windows' gradients that far apart, with nothing between them. No sum is ever subtracted from.
+#include "pool/reduce.cuh"
+#include "pool/several.cuh"
+#include "pool/strips.cuh"
+
+using Reduce = Reducer<KIND, VALUE, OMIT, LOCATED, Offset>;
+using State = Reduce::State;
+static_assert(sizeof(State) <= STATE_BYTES);
+
+// An axis as the box sees it: result r takes `kernel` positions from r - lead.
+template <class Along, bool STRIDED>
+struct Slide {
+  const Along& along;
+
+  DEVICE Offset kernel() const { return Along::UNIT ? 1 : Offset(along.axis.kernel); }
+  DEVICE Offset lead() const {
+    if (Along::UNIT) return 0;
+    return BACKWARD ? kernel() - 1 - Offset(along.axis.before) : Offset(along.axis.before);
+  }
+
+  // Each turns a position into an index of its array, and says whether there is one.
+  DEVICE bool find_source(Offset& position) const { return BACKWARD ? find_window(position) : find_cell(position); }
+  DEVICE bool find_result(Offset& position) const { return BACKWARD ? find_cell(position) : find_window(position); }
+
+ private:
+  DEVICE bool find_cell(Offset position) const { return is_below(position, along.size()); }
+
+  DEVICE bool find_window(Offset& position) const {
+    const Offset start = position;
+    if (STRIDED) position = divide(max(start, Offset(0)), along.stride);
+    return is_below(position, Along::UNIT ? 1 : along.axis.out) &&
+           (!STRIDED || position * Offset(along.axis.stride) == start);
+  }
+};
+
+using Down = Slide<decltype(WindowAxes::h), STRIDED_H>;
+using Across = Slide<decltype(WindowAxes::w), STRIDED_W>;
+
+template <class Get>
+DEVICE State merged(State state, Offset first, Offset end, Get get) {
+  _Pragma("unroll 8") for (Offset i = first; i < end; ++i) state = Reduce::merge(state, get(i));
+  return state;
+}
+
+// COUNT neighbouring windows of at least COUNT positions. Each is a few positions, then the `middle` that they all
+// share, from COUNT - 1 up to `kernel`, and then a few more.
+template <int COUNT, class Get>
+DEVICE Several<State, COUNT> windows_around(State middle, Offset kernel, Get get) {
+  Several<State, COUNT> states;
+  states[COUNT - 1] = middle;
+  UNROLLED_FOR(i, COUNT - 1) states[COUNT - 2 - i] = Reduce::merge(get(COUNT - 2 - i), states[COUNT - 1 - i]);
+  State tail;
+  UNROLLED_FOR(i, COUNT - 1) {
+    tail = i ? Reduce::merge(tail, get(kernel + i)) : get(kernel);
+    states[i + 1] = Reduce::merge(states[i + 1], tail);
+  }
+  return states;
+}
+
+DEVICE Window window_at(const WindowAxes& axes, Offset d, Offset h, Offset w) {
+  return {axes.d.window(d), axes.h.window(h), axes.w.window(w)};
+}
+
+// A window's gradient is divided as it is read, unless all windows have one divisor.
+template <class Value>
+DEVICE Value shared_out(Value value, const WindowAxes& axes, Offset d, Offset h, Offset w) {
+  if constexpr (BACKWARD && !UNIFORM_DIVISOR) {
+    return quotient<OUTPUT>(value, Value(max(window_at(axes, d, h, w).divisor(axes), Offset(1))));
+  } else {
+    return value;
+  }
+}
+
+// The state of row h and column w of the source, over all the slices that reach the strip's.
+DEVICE State through_slices(const INPUT* source, const Strip& strip, const Sizes& sizes, Offset h, Offset w,
+                            bool real) {
+  const WindowAxes& axes = sizes.axes;
+  real &= Down{axes.h}.find_source(h);
+  const auto cell = [&](Offset d) {
+    if (!real) return Reduce::identity();
+    const VALUE value = convert<VALUE>(source[offset_of(BACKWARD ? sizes.windows : sizes.cells, d, h, w)]);
+    return Reduce::of(shared_out(value, axes, d, h, w), (d * axes.h.size() + h) * axes.w.size() + w);
+  };
+  if (axes.d.UNIT) return cell(0);
+  State state = Reduce::identity();
+  if constexpr (BACKWARD) {
+    each_window(axes.d, strip.d, [&](Offset d, Run, Offset) { state = Reduce::merge(state, cell(d)); });
+  } else {
+    const Run run = axes.d.window(strip.d);
+    ROLLED for (Offset i = 0; i < run.count; ++i) state = Reduce::merge(state, cell(run.cell + i * axes.d.dilation()));
+  }
+  return state;
+}
+
+DEVICE void reduce_columns(State* lines, const INPUT* source, const Strip& strip, const Sizes& sizes) {
+  const Down down = {sizes.axes.h};
+  const Across across = {sizes.axes.w};
+  const int pitch = sizes.pitch;
+  const Offset top = strip.h - down.lead();
+  constexpr int TOGETHER =
+      PATTERN_H == Pattern::Unit && PATTERN_D == Pattern::Unit ? 8 : 1;  // columns, so that enough loads are in flight
+  ROLLED for (int first = strip.worker; first < pitch; first += TOGETHER * WORKERS) {
+    Several<State, ROWS> states[TOGETHER];
+    UNROLLED_FOR(k, TOGETHER) {
+      Offset w = strip.w - across.lead() + first + k * WORKERS;
+      const bool real = across.find_source(w) && strip.real && first + k * WORKERS < pitch;
+      const auto get = [&](Offset i) { return through_slices(source, strip, sizes, top + i, w, real); };
+      if constexpr (ROWS_SHARE_MIDDLE) {
+        states[k] = windows_around<ROWS>(merged(get(ROWS - 1), ROWS, down.kernel(), get), down.kernel(), get);
+      } else {
+        UNROLLED_FOR(row, ROWS) states[k][row] = get(row);
+        ROLLED for (Offset i = 1; i < down.kernel(); ++i) {
+          UNROLLED_FOR(row, ROWS) states[k][row] = Reduce::merge(states[k][row], get(row + i));
+        }
+      }
+    }
+    UNROLLED_FOR(k, TOGETHER)
+      UNROLLED_FOR(row, ROWS) {
+        if (k == 0 || first + k * WORKERS < pitch) lines[(row * pitch + first + k * WORKERS) * LANES] = states[k][row];
+      }
+  }
+}
+
+// The state of each whole segment, by which a long middle takes a fraction of the reads.
+DEVICE void total_segments(State* totals, const State* lines, const Strip& strip, const Sizes& sizes) {
+  for (int segment = strip.worker; segment < ROWS * int(sizes.pitch) / SEGMENT; segment += WORKERS) {
+    const State* cells = lines + segment * SEGMENT * LANES;
+    State total = cells[0];
+    UNROLLED_FOR(i, SEGMENT - 1) total = Reduce::merge(total, cells[(i + 1) * LANES]);
+    totals[segment * LANES] = total;
+  }
+}
+
+DEVICE Several<State, SEGMENT> reduce_segment(const State* lines, const State* totals, int segment, int kernel) {
+  const auto get = [&](int i) { return lines[(segment * SEGMENT + i) * LANES]; };
+  const int whole = USES_TOTALS ? kernel / SEGMENT : 1;
+  State middle = merged(get(SEGMENT - 1), 1, whole, [&](int i) { return totals[(segment + i) * LANES]; });
+  middle = merged(middle, whole * SEGMENT, kernel, get);
+  return windows_around<SEGMENT>(middle, kernel, get);
+}
+
+DEVICE Offset tap_of(Offset cell, const Window& window, const Sizes& sizes) {
+  const WindowAxes& axes = sizes.axes;
+  const Offset row = divide(cell, sizes.width), d = divide(row, sizes.height);
+  const Offset h = row - d * axes.h.size(), w = cell - row * axes.w.size();
+  return window.index_of(axes, axes.d.rank_in(window.d, d), h - window.h.cell, w - window.w.cell);
+}
+
+DEVICE void store(OUTPUT* target, Index* indices, State state, const Strip& strip, const Sizes& sizes, Offset h,
+                  Offset w) {
+  const WindowAxes& axes = sizes.axes;
+  if (!Down{axes.h}.find_result(h) || !Across{axes.w}.find_result(w) || !strip.real) return;
+  const Window window = window_at(axes, strip.d, h, w);
+  constexpr Reduction REMAINING = BACKWARD && !UNIFORM_DIVISOR ? Reduction::Sum : KIND;
+  target[offset_of(BACKWARD ? sizes.cells : sizes.windows, strip.d, h, w)] =
+      convert<OUTPUT>(pooled_value<REMAINING, OMIT, OUTPUT, Reduce>(state, window.divisor(axes)));
+  if constexpr (LOCATED) {
+    const Offset cell = position_of(state);
+    indices[offset_of(sizes.indices, strip.d, h, w)] = INDICES == Indices::Tap ? tap_of(cell, window, sizes) : cell;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    pool_wide(const INPUT* __restrict__ source, OUTPUT* __restrict__ target, Index* __restrict__ indices,
+              const Sizes sizes) {
+  const Strip strip(sizes);
+  source = strip.plane_in(source, BACKWARD ? sizes.windows : sizes.cells, BACKWARD ? WINDOWS_STEP_C : CELLS_STEP_C);
+  target = strip.plane_in(target, BACKWARD ? sizes.cells : sizes.windows, BACKWARD ? CELLS_STEP_C : WINDOWS_STEP_C);
+  indices = strip.plane_in(indices, sizes.indices, ARGMAX_STEP_C);
+  State *lines = strip.shared<State>(0), *results = strip.shared<State>(sizes.second_part);
+  State* totals = strip.shared<State>(sizes.third_part);
+
+  reduce_columns(lines, source, strip, sizes);
+  if constexpr (USES_TOTALS) {
+    __syncthreads();
+    total_segments(totals, lines, strip, sizes);
+  }
+  // A round of segments at a time. Their results change hands, so that neighbouring threads store neighbouring ones.
+  const u32 segments = ROWS * sizes.segments.value;
+  for (u32 first = 0; first < segments; first += WORKERS) {
+    __syncthreads();
+    if (u32 row = first + strip.worker; row < segments) {
+      const int segment = sizes.segments.take(row);
+      const auto states =
+          reduce_segment(lines, totals, row * (u32(sizes.pitch) / SEGMENT) + segment, Across{sizes.axes.w}.kernel());
+      UNROLLED_FOR(i, SEGMENT) results[(strip.worker * SEGMENT + i) * LANES] = states[i];
+    }
+    __syncthreads();
+    _Pragma("unroll 3") for (int i = strip.worker; i < SEGMENT * min(segments - first, u32(WORKERS)); i += WORKERS) {
+      u32 row = first * SEGMENT + i;
+      const u32 column = sizes.columns.take(row);
+      store(target, indices, results[i * LANES], strip, sizes, strip.h + row, strip.w + column);
+    }
+  }
+}
