@@ -73,6 +73,16 @@ DEVICE void multiply_patch(Sums& sums, Staged patch) {
   });
 }
 
+DEVICE void multiply_passes(Sums& sums, Staged patch) {
+  constexpr int WIDTH = COLUMN_LANES * PATCH_COLUMNS;
+  ROLLED for (int pass = 0; pass < PASSES && patch.rows > 0 && patch.columns > 0; ++pass) {
+    multiply_patch(sums, patch);
+    patch.x += column_offset<XBox>(WIDTH * COLUMN_STRIDE);
+    patch.dy += column_offset<DyBox>(WIDTH);
+    patch.columns -= WIDTH;
+  }
+}
+
 // Adds up the spots, through the shared memory that the ring has left.
 DEVICE void store_sums(const Sums& sums, const Part& part, Sum* partials, const Sizes& sizes) {
   Sum* const table = ptx::dynamic_shared<Sum>();
@@ -108,16 +118,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 
   const Part part;
   Sums sums = {};
-  stream_tiles<1>(x, dy, sizes, part, [&](Staged tile, Prefetch<1>& prefetch) {
-    prefetch.start(0);
-    ROLLED for (int pass = 0; pass < PASSES; ++pass) {
-      constexpr int WIDTH = COLUMN_LANES * PATCH_COLUMNS;
-      const Staged patch = {tile.x + x_offset + pass * column_offset<XBox>(WIDTH * COLUMN_STRIDE),
-                            tile.dy + dy_offset + pass * column_offset<DyBox>(WIDTH), tile.rows - top,
-                            tile.columns - left - pass * WIDTH};
-      if (patch.rows > 0 && patch.columns > 0) multiply_patch(sums, patch);
-    }
-    prefetch.finish(0);
+  stream_tiles<1>(x, dy, sizes, part, [&](Staged tile, const Prefetch<1>& prefetch) {
+    const Staged own = {tile.x + x_offset, tile.dy + dy_offset, tile.rows - top, tile.columns - left};
+    prefetch.during(0, [&] { multiply_passes(sums, own); });
   });
   store_sums(sums, part, partials, sizes);
 }

@@ -46,7 +46,7 @@ DEVICE void multiply_row(Sums& sums, const DyGather::Words& dy, const XGather::W
 }
 
 DEVICE void multiply_tile(Sums& totals, const XGather& x_gather, const DyGather& dy_gather, Staged tile,
-                          Prefetch<COPY_STEPS>& prefetch) {
+                          const Prefetch<COPY_STEPS>& prefetch) {
   XGather::Words x[TAPS_H];
   Sums fresh = {};
   unrolled<STEPS>([&](auto step) {
@@ -61,9 +61,9 @@ DEVICE void multiply_tile(Sums& totals, const XGather& x_gather, const DyGather&
         x_gather.load(x[h], tile.x, pass, row * ROW_STRIDE + h * ROW_DILATION, mask);
       }
     }
-    prefetch.start(step);
-    if (!RAGGED_ROWS || row == 0 || row < tile.rows) multiply_row(EXACT ? fresh : totals, dy, x);
-    prefetch.finish(step);
+    prefetch.during(step, [&] {
+      if (!RAGGED_ROWS || row == 0 || row < tile.rows) multiply_row(EXACT ? fresh : totals, dy, x);
+    });
     if constexpr (EXACT && ((step + 1) % FLUSH_STEPS == 0 || step + 1 == STEPS)) {
       UNROLLED_FOR(i, 4 * PRODUCTS) {
         totals[i / 4][i % 4] += fresh[i / 4][i % 4];
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   const XGather x_gather(channel);
   const Part part;
   Sums totals = {};
-  stream_tiles<COPY_STEPS>(x, dy, sizes, part, [&](Staged tile, Prefetch<COPY_STEPS>& prefetch) {
+  stream_tiles<COPY_STEPS>(x, dy, sizes, part, [&](Staged tile, const Prefetch<COPY_STEPS>& prefetch) {
     multiply_tile(totals, x_gather, dy_gather, tile, prefetch);
   });
   store_sums(totals, filter, channel, part, partials, sizes);

@@ -67,6 +67,26 @@ DEVICE void cp_async(void* to, const void* from, bool real = true) {
 #endif
 }
 
+// As cp_async, but nothing at all unless `wanted`. Under an `if`, the compiler works out each address anew.
+template <int BYTES>
+DEVICE void cp_async_if(bool wanted, void* to, const void* from, bool real) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (BYTES < 16) {
+    asm volatile(
+        "{ .reg .pred p, zero; setp.ne.u32 p, %2, 0; setp.eq.u32 zero, %3, 0; "
+        "@p cp.async.ca.shared.global [%0], [%1], %4, zero; }" ::"r"(shared_address(to)),
+        "l"(from), "r"(u32(wanted)), "r"(u32(real)), "n"(BYTES));
+  } else {
+    asm volatile(
+        "{ .reg .pred p, zero; setp.ne.u32 p, %2, 0; setp.eq.u32 zero, %3, 0; "
+        "@p cp.async.cg.shared.global [%0], [%1], 16, zero; }" ::"r"(shared_address(to)),
+        "l"(from), "r"(u32(wanted)), "r"(u32(real)));
+  }
+#else
+  if (wanted) cp_async<BYTES>(to, from, real);
+#endif
+}
+
 DEVICE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;");

@@ -6,7 +6,7 @@
 // Planes: channels first. Pixels: channels last. Rows: channels last, with so few that whole rows are copied as runs.
 enum class Layout { Planes, Pixels, Rows };
 
-// Defines a box from the constants that `Box.constants` in weight_grad_box.py names after it.
+// Defines a box from the constants that `Box.constants` in weight_grad/box.py names after it.
 #define DEFINE_BOX(Name, NAME)                                                                                         \
   struct Name {                                                                                                        \
     static constexpr Layout LAYOUT = NAME##_LAYOUT;                                                                    \
@@ -23,6 +23,7 @@ enum class Layout { Planes, Pixels, Rows };
     static constexpr i64 ROW_STEP = NAME##_ROW_STEP, COLUMN_STEP = NAME##_COLUMN_STEP;                                 \
     static constexpr i64 HEIGHT = NAME##_HEIGHT, WIDTH = NAME##_WIDTH;                                                 \
     static constexpr int ALL_CHANNELS = NAME##_ALL_CHANNELS, OVERHANGS_CHANNELS = NAME##_OVERHANGS_CHANNELS;           \
+    static constexpr int OVERHANGS_ROWS = NAME##_OVERHANGS_ROWS, OVERHANGS_COLUMNS = NAME##_OVERHANGS_COLUMNS;         \
   }
 
 // Pixels lie in clusters with a gap after each, so that the lanes of a warp read different banks.
@@ -98,22 +99,24 @@ class Fetch {
   DEVICE Fetch(Element* box, const Element* array, const ArrayLayout& layout, Corner corner)
       : Fetch(box, array, layout, corner, own_lanes()) {}
 
-  DEVICE void start(int part) {
+  // Starts one part of the copies and calls work(). Copies that cannot be asynchronous wait in registers meanwhile.
+  template <class Work>
+  DEVICE void during(int part, Work work) const {
+    const int first = part * PART_COPIES;
+    Unit held[PART_COPIES];
     UNROLLED_FOR(i, PART_COPIES) {
-      const Index step = steps_of(part * PART_COPIES + i);
+      if (first + i >= COPIES) continue;
+      const Index step = steps_of(first + i);
       if constexpr (Box::ASYNCHRONOUS) {
-        if (wanted(step)) ptx::cp_async<Unit::BYTES>(target(step), source(step), real(step));
+        ptx::cp_async_if<Unit::BYTES>(wanted(step), target(step), source(step), real(step));
       } else {
         held[i] = wanted(step) && real(step) ? Unit::load(source(step)) : Unit::zeros();
       }
     }
-  }
-
-  // Copies that cannot be asynchronous wait in registers from start() to here.
-  DEVICE void finish(int part) const {
+    work();
     UNROLLED_FOR(i, Box::ASYNCHRONOUS ? 0 : PART_COPIES) {
-      const Index step = steps_of(part * PART_COPIES + i);
-      if (wanted(step)) held[i].store(target(step));
+      const Index step = steps_of(first + i);
+      if (first + i < COPIES && wanted(step)) held[i].store(target(step));
     }
   }
 
@@ -123,9 +126,8 @@ class Fetch {
   Rows rows;
   Columns columns;
   Steps steps;
-  Element* box;
-  const Element* first;
-  Unit held[PART_COPIES];
+  Element* first_target;
+  const Element* first_source;
 
   DEVICE Fetch(Element* box, const Element* array, const ArrayLayout& layout, Corner corner, Index lane)
       : images(lane.image, corner.image, corner.images),
@@ -134,8 +136,10 @@ class Fetch {
         columns(lane.column, corner.left * COLUMN_CELLS, known<Box::WIDTH>(layout.width) * COLUMN_CELLS),
         steps{known<Box::IMAGE_STEP, i64>(layout.steps.n), known<Box::CHANNEL_STEP, i64>(layout.steps.c),
               layout.steps.d, known<Box::ROW_STEP, i64>(layout.steps.h), Box::COLUMN_STEP},
-        box(box),
-        first(array + steps.offset({images.start(), channels.start(), corner.plane, rows.start(), columns.start()})) {}
+        first_target(box + offset_in<Box>(images.first_place, channels.first_place, rows.first_place, 0) +
+                     run_offset(columns.first_place)),
+        first_source(array +
+                     steps.offset({images.start(), channels.start(), corner.plane, rows.start(), columns.start()})) {}
 
   // Neighbouring threads take neighbouring bytes.
   DEVICE static Index own_lanes() {
@@ -159,24 +163,27 @@ class Fetch {
   }
 
   DEVICE bool wanted(Index step) const {
-    if (step.image >= Images::STEPS) return false;
     return (LANES == THREADS || threadIdx.x < LANES) & images.wanted(step.image) & channels.wanted(step.channel) &
            rows.wanted(step.row) & columns.wanted(step.column);
   }
 
   DEVICE bool real(Index step) const {
-    return images.real(step.image) & (!Box::OVERHANGS_CHANNELS || channels.real(step.channel)) & rows.real(step.row) &
-           columns.real(step.column);
+    return images.real(step.image) & (!Box::OVERHANGS_COLUMNS || columns.real(step.column)) &
+           (!Box::OVERHANGS_ROWS || rows.real(step.row)) & (!Box::OVERHANGS_CHANNELS || channels.real(step.channel));
   }
 
   DEVICE const Element* source(Index step) const {
-    return first + steps.offset({images.further(step.image), channels.further(step.channel), 0, rows.further(step.row),
-                                 columns.further(step.column)});
+    return first_source + steps.offset({images.further(step.image), channels.further(step.channel), 0,
+                                        rows.further(step.row), columns.further(step.column)});
   }
 
+  DEVICE static int run_offset(int column) { return PIXELS ? column_offset<Box>(column) : column; }
+
   DEVICE Element* target(Index step) const {
-    const int column = columns.place(step.column);
-    return box + offset_in<Box>(images.place(step.image), channels.place(step.channel), rows.place(step.row), 0) +
-           (PIXELS ? column_offset<Box>(column) : column);
+    const int across = Columns::STEP % Box::CLUSTER == 0
+                           ? run_offset(step.column * Columns::STEP)
+                           : run_offset(columns.place(step.column)) - run_offset(columns.first_place);
+    return first_target + across +
+           offset_in<Box>(step.image * Images::STEP, step.channel * Channels::STEP, step.row * Rows::STEP, 0);
   }
 };

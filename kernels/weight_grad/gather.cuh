@@ -72,12 +72,13 @@ class Gather {
   }
 
   DEVICE void load(Words& words, const INPUT* box, int pass, int row, ColumnMask mask) const {
-    const INPUT* first = box + own + spot_offset(pass * SPOTS) + row * Box::ROW_PITCH;
+    const INPUT* first = box + own;
+    const int further = spot_offset(pass * SPOTS) + row * Box::ROW_PITCH;
     u32 bits[OCTETS + 1][2];
     if constexpr (BY_MATRIX) {
-      UNROLLED_FOR(i, ceil_div(OCTETS, 2)) load_matrices(bits[2 * i], bits[2 * i + 1], first, 2 * i);
+      UNROLLED_FOR(i, ceil_div(OCTETS, 2)) load_matrices(bits[2 * i], bits[2 * i + 1], first, further, 2 * i);
     } else {
-      UNROLLED_FOR(i, 2 * OCTETS) bits[i / 2][i % 2] = load_word(first, i / 2, spot_of(i % 2));
+      UNROLLED_FOR(i, 2 * OCTETS) bits[i / 2][i % 2] = load_word(first + further, i / 2, spot_of(i % 2));
     }
     UNROLLED_FOR(i, 2 * OCTETS) {
       const u32 word = bits[i / 2][i % 2] & (IS_DY ? ~0u : mask.keep[i % 2]);
@@ -101,10 +102,10 @@ class Gather {
   DEVICE static int matrix_half() { return threadIdx.x / (IS_DY ? 16 : 8) % 2; }
   DEVICE static int matrix_octet() { return threadIdx.x / (IS_DY ? 8 : 16) % 2; }
 
-  DEVICE static void load_matrices(u32 (&low)[2], u32 (&high)[2], const INPUT* first, int octet) {
+  DEVICE static void load_matrices(u32 (&low)[2], u32 (&high)[2], const INPUT* first, int further, int octet) {
     const int offset = pair_offset(pair(octet, 0));
     const int to_next = octet + 1 < OCTETS ? pair_offset(pair(octet + 1, 0)) - offset : 0;
-    const INPUT* row = first + matrix_octet() * to_next + offset;
+    const INPUT* row = first + matrix_octet() * to_next + (further + offset);
     u32 &second = IS_DY ? high[0] : low[1], &third = IS_DY ? low[1] : high[0];
     if constexpr (TRANSPOSES) {
       ptx::ldmatrix_transposed(row, low[0], second, third, high[1]);

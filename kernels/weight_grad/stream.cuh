@@ -2,7 +2,7 @@
 //
 // A block owns a part of the weight, and every splits-th tile of dy. It streams those tiles and their halos of x
 // through a ring of STAGES in shared memory while its sums stay in registers, and stores them once.
-// Its constants come from `Stream.constants` in weight_grad_stream.py.
+// Its constants come from `Stream.constants` in weight_grad/stream.py.
 #pragma once
 #include "weight_grad/box.cuh"
 #include "weight_grad/partials.cuh"
@@ -105,17 +105,13 @@ struct Prefetch {
   Fetch<XBox, INPUT, PARTS> x;
   Fetch<DyBox, INPUT, PARTS> dy;
 
-  DEVICE void start(int part) {
-    x.start(part);
-    dy.start(part);
-  }
-  DEVICE void finish(int part) const {
-    x.finish(part);
-    dy.finish(part);
+  template <class Work>
+  DEVICE void during(int part, Work work) const {
+    x.during(part, [&] { dy.during(part, work); });
   }
 };
 
-// Calls multiply(staged, prefetch) for each of the block's tiles, which must start and finish every part of the
+// Calls multiply(staged, prefetch) for each of the block's tiles, which must run every part of the
 // prefetch. Afterwards the thread has no copy under way.
 template <int PARTS, class Multiply>
 DEVICE void stream_tiles(const INPUT* x, const INPUT* dy, const Sizes& sizes, const Part& part, Multiply multiply) {
@@ -129,11 +125,8 @@ DEVICE void stream_tiles(const INPUT* x, const INPUT* dy, const Sizes& sizes, co
   };
 
   ROLLED for (u32 stage = 0; stage < STAGES - 1; ++stage) {
-    Prefetch<PARTS> prefetch = prefetch_of(part.split + stage * splits, stage);
-    UNROLLED_FOR(i, PARTS) {
-      prefetch.start(i);
-      prefetch.finish(i);
-    }
+    const Prefetch<PARTS> prefetch = prefetch_of(part.split + stage * splits, stage);
+    UNROLLED_FOR(i, PARTS) prefetch.during(i, [] {});
     ptx::cp_async_commit();
   }
 
@@ -143,7 +136,7 @@ DEVICE void stream_tiles(const INPUT* x, const INPUT* dy, const Sizes& sizes, co
     __syncthreads();
     const Tile tile(index, sizes.dy);
     const INPUT* const boxes = ring + stage * STAGE_CELLS;
-    Prefetch<PARTS> prefetch = prefetch_of(index + (STAGES - 1) * splits, idle_stage);
+    const Prefetch<PARTS> prefetch = prefetch_of(index + (STAGES - 1) * splits, idle_stage);
     multiply(Staged{boxes, boxes + XBox::CELLS, known<DyBox::HEIGHT>(sizes.dy.height) - tile.top,
                     known<DyBox::WIDTH>(sizes.dy.width) - tile.left},
              prefetch);

@@ -38,6 +38,11 @@ void cp_async(void* to, const void* from, bool real = true) {
   emu::copy_later(to, real ? from : nullptr, BYTES);
 }
 
+template <int BYTES>
+void cp_async_if(bool wanted, void* to, const void* from, bool real) {
+  if (wanted) cp_async<BYTES>(to, from, real);
+}
+
 inline void cp_async_commit() { emu::commit(emu::COPIES + emu::thread); }
 
 template <int PENDING>

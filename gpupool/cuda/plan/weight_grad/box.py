@@ -2,6 +2,8 @@
 
 import functools
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
 _SECTOR_BYTES = 32
+_BANKS, _BANK_BYTES = 32, 4
 
 
 class Source(NamedTuple):
@@ -70,6 +73,22 @@ class Box:
     def unit_bytes(self) -> int:
         return self.unit * self.source.itemsize
 
+    def offset(self, image: int, channel: int, row: int, column: int) -> int:
+        """As `offset_in`."""
+        cluster, within = divmod(column, self.cluster)
+        return sum(map(operator.mul, (image, channel, row, cluster), self.pitches)) + within * self.sides.channels
+
+    def bank_clocks(self, offsets: Sequence[int], vector: int) -> int:
+        """For which shared memory is busy when the lanes of a warp each read `vector` cells at their offset."""
+        itemsize = self.source.itemsize
+        together = min(_BANKS * _BANK_BYTES // (vector * itemsize), len(offsets))
+        clocks = 0
+        for first in range(0, len(offsets), together):
+            words = {offset * itemsize // _BANK_BYTES for offset in offsets[first : first + together]}
+            banks = [word % _BANKS for word in words]
+            clocks += max(map(banks.count, set(banks)))
+        return clocks
+
     @property
     def fetched_bytes(self) -> int:
         """What the copies ask of the L2 cache, where each separate run of bytes costs about a sector more."""
@@ -82,8 +101,11 @@ class Box:
         runs = (channels if self.layout == "Planes" else 1) * (columns < source.width)
         return images * rows * (channels * columns * source.itemsize + runs * _SECTOR_BYTES)
 
-    def constants(self, name: str, view: View, fixed: bool, asynchronous: bool, overhangs: bool) -> Constants:
-        """What DEFINE_BOX reads. Unless the plane is `fixed`, all that depends on its size is left to run time."""
+    def constants(self, name: str, view: View, fixed: bool, asynchronous: bool, overhangs: Sequence[bool]) -> Constants:
+        """What DEFINE_BOX reads. Unless the plane is `fixed`, all that depends on its size is left to run time.
+
+        `overhangs` says whether some box sticks out of the array's channels, rows and columns.
+        """
 
         def known(value: int) -> int | str:
             return value if fixed else RUN_TIME
@@ -111,7 +133,9 @@ class Box:
             HEIGHT=1 if view.shape[H] == 1 else known(view.shape[H]),
             WIDTH=known(view.shape[W]),
             ALL_CHANNELS=self.source.channels,
-            OVERHANGS_CHANNELS=overhangs,
+            OVERHANGS_CHANNELS=overhangs[0],
+            OVERHANGS_ROWS=overhangs[1],
+            OVERHANGS_COLUMNS=overhangs[2],
         )
         return tuple((f"{name}_{key}", value) for key, value in values)
 

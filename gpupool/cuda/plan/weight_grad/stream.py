@@ -34,7 +34,7 @@ _SMALL_BATCH = 8
 _LARGEST_INDEX = 2**30
 _MOST_WARPS = 16  # more than hide the latency of arithmetic
 _MOST_STAGES = 4
-_COPY_INSTRUCTIONS = 3
+_COPY_INSTRUCTIONS = 5
 _TILE_INSTRUCTIONS = 70
 
 
@@ -298,13 +298,16 @@ class Stream:
         for letter, axis in zip("DHW", step.problem.axes, strict=True):
             window = {"KERNEL": axis.kernel, "STRIDE": axis.stride, "DILATION": axis.dilation, "BEFORE": axis.before}
             values += tuple((f"{key}_{letter}", value) for key, value in window.items())
-        for name, box, view, count in (
-            ("X", self.x, step.x, outline.channels),
-            ("DY", self.dy, step.dy, outline.filters),
-        ):
-            overhangs = bool(outline.groups % part.bundle or part.bundle * count % box.sides.channels)
-            values += box.constants(name, view, outline.fixed, self.is_asynchronous(box), overhangs)
-        return values
+        values += self._box_constants("X", self.x, step.x, outline.channels)
+        return values + self._box_constants("DY", self.dy, step.dy, outline.filters)
+
+    def _box_constants(self, name: str, box: Box, view: View, of_a_group: int) -> Constants:
+        outline, bundle = self.outline, self.part.bundle
+        overhangs = [bool(outline.groups % bundle or bundle * of_a_group % box.sides.channels)]
+        for axis, count in zip(outline.axes[1:], self.dy.sides[2:], strict=True):
+            tiled_exactly = (outline.fixed or axis.size == 1) and axis.out % count == 0
+            overhangs.append(not tiled_exactly or (name == "X" and not axis.is_identity))
+        return box.constants(name, view, outline.fixed, self.is_asynchronous(box), overhangs)
 
     def _ragged_constants(self, step: WeightGradientStep, patch: tuple[int, int]) -> Constants:
         """Whether a window beyond the last could meet a real cell of x."""

@@ -26,13 +26,14 @@ from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS
 
 _MOST_SUMS = {4: 64, 8: 36}  # of a thread, by their size
-_MOST_PRODUCTS = 1800  # of a patch, which is unrolled
+_MOST_PRODUCTS = 1600  # of a patch, which is unrolled
 _MOST_COPIES = 64  # likewise
 _WIDEST_SPAN = 40
 _LONGEST_SUM = 4096  # float32 terms in one chain of additions
 _THREADS = range(64, 257)
 _ADDRESS_REGISTERS = 40
-_BANK_BYTES = 128
+_PATCH_INSTRUCTIONS = 10
+_RAGGED_SHARE = 0.05  # more instructions for each axis that patches do not divide
 _FINALISTS = 4
 
 
@@ -67,8 +68,12 @@ class Tile:
         return self.bundle * self.filter_lanes * self.channel_lanes
 
     @property
+    def spots(self) -> int:
+        return self.images * self.row_lanes * self.column_lanes
+
+    @property
     def threads(self) -> int:
-        return self.owners * self.images * self.row_lanes * self.column_lanes
+        return self.owners * self.spots
 
 
 def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
@@ -88,7 +93,7 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
         PATCH_ROWS=tile.patch_rows,
         PATCH_COLUMNS=tile.patch_columns,
         PASSES=tile.passes,
-        OWNERS_FIRST=outline.x.channels_last or outline.dy.channels_last,
+        OWNERS_FIRST=_owners_first(outline),
         X_READ=x_reading.vector,
         DY_READ=dy_reading.vector,
     )
@@ -118,21 +123,46 @@ def _halo(outline: Outline, tile: Tile) -> tuple[int, int]:
     return rows // window_gap(height, tile.taps_h) + 1, columns // column_gap(outline, tile.taps_w) + 1
 
 
-def _patch_clocks(outline: Outline, tile: Tile) -> tuple[float, float]:
-    """A warp's issue clocks for one patch, and the clocks for which it keeps shared memory busy."""
-    itemsize, (_, height, width) = outline.x.itemsize, outline.axes
+def _reads(outline: Outline, tile: Tile) -> tuple[list[int], int]:
+    """The reads of x and of dy that a patch takes, and the cells that they bring."""
     rows, columns = _halo(outline, tile)
-    rows = min(rows, tile.patch_rows * tile.taps_h)
-    lines = (tile.own_channels * rows, columns), (tile.own_filters * tile.patch_rows, tile.patch_columns)
+    x_rows = tile.own_channels * min(rows, tile.patch_rows * tile.taps_h)
+    dy_rows = tile.own_filters * tile.patch_rows
+    x, dy = _readings(outline, tile)
+    straddles = tile.taps_w > 1 and x.vector > 1
+    reads = [x_rows * ceil_div(columns + straddles, x.vector), dy_rows * tile.patch_columns // dy.vector]
+    return reads, x_rows * columns + dy_rows * tile.patch_columns
+
+
+def _issue_clocks(outline: Outline, tile: Tile) -> float:
+    """Of a warp, for one patch. A float64 product takes two, and a 16-bit cell one more to widen it."""
+    itemsize, (_, height, width) = outline.x.itemsize, outline.axes
+    reads, cells = _reads(outline, tile)
     ragged = (height.out % tile.patch_rows > 0) + (width.out % tile.patch_columns > 0)
-    issue, banks = tile.products * (2 if itemsize == 8 else 1) * (1 + 0.05 * ragged) + 10, 0.0
-    for (count, length), reading in zip(lines, _readings(outline, tile), strict=True):
-        reads = count * (ceil_div(length, reading.vector) + (length > reading.cluster and reading.vector > 1))
-        issue += reads + count * length * (itemsize == 2)
-        # Lanes that are an even number of vectors apart meet on the same banks.
-        apart = reading.vector if outline.x.channels_last else math.gcd(reading.cluster, WARP)
-        banks += reads * max(apart * itemsize * WARP / _BANK_BYTES, 1)
-    return issue, banks
+    products = tile.products * max(itemsize // 4, 1) * (1 + _RAGGED_SHARE * ragged)
+    return products + sum(reads) + cells * (itemsize == 2) + _PATCH_INSTRUCTIONS
+
+
+def _owners_first(outline: Outline) -> bool:
+    return outline.x.channels_last or outline.dy.channels_last
+
+
+def _bank_clocks(outline: Outline, tile: Tile, x: Box, dy: Box) -> int:
+    """For which the first warp keeps shared memory busy over one patch. Its lanes lie as in the kernel."""
+    x_reading, dy_reading = _readings(outline, tile)
+    x_rows = tile.patch_rows * outline.axes[1].stride // x.row_gap
+    x_offsets, dy_offsets = [], []
+    for lane in range(min(WARP, tile.threads)):
+        spot, owner = divmod(lane, tile.owners) if _owners_first(outline) else divmod(lane, tile.spots)[::-1]
+        (rest, column), (others, filter_lane) = divmod(spot, tile.column_lanes), divmod(owner, tile.filter_lanes)
+        (image, row), (member, channel) = divmod(rest, tile.row_lanes), divmod(others, tile.channel_lanes)
+        channel, filter_lane = member * outline.channels + channel, member * outline.filters + filter_lane
+        x_offsets.append(x.offset(image, channel, row * x_rows, column * x_reading.cluster))
+        dy_offsets.append(dy.offset(image, filter_lane, row * tile.patch_rows, column * tile.patch_columns))
+    (x_reads, dy_reads), _ = _reads(outline, tile)
+    return x_reads * x.bank_clocks(x_offsets, x_reading.vector) + dy_reads * dy.bank_clocks(
+        dy_offsets, dy_reading.vector
+    )
 
 
 def stream_of(outline: Outline, tile: Tile) -> Stream:
@@ -141,14 +171,13 @@ def stream_of(outline: Outline, tile: Tile) -> Stream:
     columns = tile.passes * tile.column_lanes * tile.patch_columns
     sides = Sides(tile.images, part.filters, tile.row_lanes * tile.patch_rows, columns)
     x, dy = boxes_of(outline, part, sides, _readings(outline, tile), tile.threads)
-    issue, banks = _patch_clocks(outline, tile)
     sum_bytes = max(outline.x.itemsize, 4)
     terms = tile.passes * tile.patch_rows * tile.patch_columns
     work = Work(
         tile.threads,
         _registers(outline, tile) + _copy_registers(outline, x, dy),
-        issue * tile.passes,
-        banks * tile.passes,
+        _issue_clocks(outline, tile) * tile.passes,
+        _bank_clocks(outline, tile, x, dy) * tile.passes,
         copy_parts=1,
         tiles_a_sum=max(_LONGEST_SUM * (1 if sum_bytes == 4 else 256) // terms, 1),
         least_shared_bytes=tile.sums * (tile.threads | 1) * sum_bytes,
@@ -172,16 +201,15 @@ def _copy_registers(outline: Outline, x: Box, dy: Box) -> int:
 @functools.lru_cache(256)
 def best_tile(outline: Outline) -> Tile | None:
     def patch_cost(tile: Tile) -> float:
-        issue, banks = _patch_clocks(outline, tile)
         _, height, width = outline.axes
         patches = ceil_div(height.out, tile.patch_rows) * ceil_div(width.out, tile.patch_columns)
-        return float(patches * (issue + 2 * banks))
+        return float(patches * (_issue_clocks(outline, tile) + 2 * sum(_reads(outline, tile)[0])))
 
     for weights in _own_weights(outline):
         patches = sorted(_with_patches(outline, weights), key=patch_cost)
         # Smaller patches need less shared memory a thread, so each height gets its chance.
         finalists = list({patch.patch_rows: patch for patch in reversed(patches)}.values())
-        finalists = dict.fromkeys(sorted(finalists, key=patch_cost)[:_FINALISTS] + patches[:2])
+        finalists = dict.fromkeys(sorted(finalists, key=patch_cost)[:_FINALISTS] + patches[:3])
         tiles = [
             tile
             for patch in finalists
