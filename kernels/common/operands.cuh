@@ -6,7 +6,8 @@
 template <Math HOW>
 struct Operands {
   static constexpr bool HALVES = HOW == Math::F16 || HOW == Math::BF16;
-  using Element = Either<HOW == Math::F16, f16, Either<HOW == Math::BF16, bf16, f32>>;
+  using Element = Either<HOW == Math::F16, f16, Either<HOW == Math::BF16, bf16, Either<HOW == Math::F64, f64, f32>>>;
+  using Register = Either<HOW == Math::F64, f64, u32>;
 
   // Every product has a main part. Exact float32 adds a correction, whose operands are always bfloat16.
   static constexpr int PARTS = HOW == Math::Exact ? 2 : 1;
@@ -15,7 +16,8 @@ struct Operands {
 
   // One register of each part.
   struct Word {
-    u32 main, correction;
+    Register main;
+    u32 correction;
   };
 
   // The word of cell(0), and of cell(1) if it holds two. Zeros encode as zeros.
@@ -23,6 +25,8 @@ struct Operands {
   DEVICE static Word encode(Source cell) {
     if constexpr (HALVES) {
       return {__byte_perm(cell(0).bits, cell(1).bits, 0x5410), 0};
+    } else if constexpr (HOW == Math::F64) {
+      return {cell(0), 0};
     } else if constexpr (HOW == Math::TF32) {
       return {to_tf32(cell(0)), 0};
     } else {

@@ -8,7 +8,7 @@
 #include "ptx/extremes.cuh"
 
 // How a tensor-core kernel multiplies.
-enum class Math { F16, BF16, TF32, Exact };
+enum class Math { F16, BF16, TF32, Exact, F64 };
 
 constexpr int FLUSH_TERMS = 72;
 constexpr float LARGEST_BF16 = 0x1.fep127f;

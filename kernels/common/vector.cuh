@@ -29,6 +29,9 @@ union Vector {
   }
   DEVICE void store(Element* to) const { *reinterpret_cast<Bits<BYTES>*>(to) = bits; }
   DEVICE void store_global(Element* to) const { ptx::store_global(reinterpret_cast<Bits<BYTES>*>(to), bits); }
+  DEVICE void store_global_if(bool wanted, Element* to) const {
+    ptx::store_global_if(wanted, reinterpret_cast<Bits<BYTES>*>(to), bits);
+  }
 
   // The vector of value(0), value(1), ..., each rounded to Element.
   template <class Source>

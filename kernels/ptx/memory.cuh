@@ -25,6 +25,20 @@ DEVICE void store_global(uint4* to, uint4 bits) {
                "r"(bits.w));
 }
 
+// Under an `if`, the compiler would branch round each store and work out its address anew.
+#define GPUPOOL_STORE_IF(type, cells, ...)                                                                          \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." type " [%1], " cells "; }" ::"r"(u32(wanted)), \
+               "l"(to), __VA_ARGS__)
+DEVICE void store_global_if(bool wanted, u16* to, u16 bits) { GPUPOOL_STORE_IF("b16", "%2", "h"(bits)); }
+DEVICE void store_global_if(bool wanted, u32* to, u32 bits) { GPUPOOL_STORE_IF("b32", "%2", "r"(bits)); }
+DEVICE void store_global_if(bool wanted, uint2* to, uint2 bits) {
+  GPUPOOL_STORE_IF("v2.b32", "{%2, %3}", "r"(bits.x), "r"(bits.y));
+}
+DEVICE void store_global_if(bool wanted, uint4* to, uint4 bits) {
+  GPUPOOL_STORE_IF("v4.b32", "{%2, %3, %4, %5}", "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
+}
+#undef GPUPOOL_STORE_IF
+
 // The 1, 2 or 4 aligned bytes of read-only global memory at `from`, as a word. Unless `real`, it reads nothing and
 // gives 0. In PTX, so that the compiler cannot choose between the two byte by byte.
 template <int BYTES>
@@ -45,6 +59,15 @@ DEVICE u32 load_word_if(bool real, const void* from) {
         : "l"(from), "r"(u32(real)));
   }
   return word;
+}
+
+// Zero unless `wanted`. In PTX, since the compiler would widen the value at once, and so wait for it.
+DEVICE u32 load_widened_if(bool wanted, const u16* from) {
+  u32 bits;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.b32 %0, 0; @p ld.global.nc.u16 %0, [%1]; }"
+               : "=r"(bits)
+               : "l"(from), "r"(u32(wanted)));
+  return bits;
 }
 
 // Starts a copy of 4, 8 or 16 aligned bytes. Unless `real`, it reads nothing and writes zeros.

@@ -22,6 +22,22 @@ DEVICE void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {
 
 #undef GPUPOOL_MMA
 
+// The same for float64, with a number for each word. sm_80 has only a quarter of this shape, which is slower later on.
+DEVICE void mma_f64(double (&d)[4], const double (&a)[4], double b0, double b1) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b0), "d"(b1));
+#else
+  UNROLLED_FOR(word, 4) {
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(d[word % 2 * 2]), "+d"(d[word % 2 * 2 + 1])
+                 : "d"(a[word]), "d"(word < 2 ? b0 : b1));
+  }
+#endif
+}
+
 // Loads 8x8 matrices of 16-bit cells. Lane 8m + i points to row i of matrix m, which lands in register m.
 DEVICE void ldmatrix(const void* row, u32& m0, u32& m1) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"

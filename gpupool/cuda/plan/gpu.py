@@ -1,10 +1,13 @@
 """What a planner knows of a GPU."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 WARP = 32
 REGISTERS = 65536  # of a multiprocessor
 RESERVED_SHARED_BYTES = 1024  # that the system takes for each block
+BANK_ROW_BYTES = 128  # of shared memory, before its banks repeat
 KIB = 1024
 
 
@@ -20,10 +23,22 @@ class Gpu:
     def target(self) -> str:
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
 
+    @property
+    def has_fast_float64(self) -> bool:
+        return self.capability in (80, 90, 100)
+
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int = 0) -> int:
         """How many blocks a multiprocessor holds at once, given the registers of a thread."""
         by_shared = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
         return min(16, self.resident_threads // threads, REGISTERS // (threads * registers), by_shared)
+
+
+def bank_clocks(addresses: Sequence[int], access_bytes: int) -> int:
+    """For which shared memory is busy when consecutive threads each read so many bytes at their address."""
+    together = min(BANK_ROW_BYTES // access_bytes, WARP)
+    slots = [address // max(access_bytes, BANK_ROW_BYTES // WARP) for address in addresses]
+    phases = (set(slots[first : first + together]) for first in range(0, len(slots), together))
+    return sum(max(Counter(slot % together for slot in phase).values()) for phase in phases)
 
 
 T4 = Gpu("Tesla T4", 75, 40, 64 * KIB, 1024)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gpupool import dtypes
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import Constants, constants, enumerator, type_name
+from gpupool.cuda.plan.launch import Constants, constants, enumerator, round_up, type_name
 from gpupool.dtypes import DType
 from gpupool.problem import Convolution, Pooling
 from gpupool.views import View
@@ -145,11 +145,17 @@ class ConvStep(_Filtering):
         )
 
     def suits_tensor_cores(self, gpu: Gpu) -> bool:
-        """Whether the CUDA cores would take longer over the products than the memory takes over the arrays."""
-        if gpu.capability < 80 or self.problem.interpolate or self.group_filters < 8:
+        """Whether the CUDA cores would fall behind the memory, and the tensor cores would do clearly better."""
+        is_float64 = self.accumulator.itemsize == 8
+        if gpu.capability < 80 or self.problem.interpolate or (is_float64 and not gpu.has_fast_float64):
             return False
+        is_half = self.y.itemsize == 2
+        speedup = 9 if is_half else 4 if self.problem.tf32 and not is_float64 else 2.2
+        # An instruction multiplies 16 filters, and a row of the window in whole words.
+        row = self.group_channels * self.problem.axes[-1].kernel
+        filled = self.group_filters / round_up(self.group_filters, 16) * row / round_up(row, 8 if is_half else 4)
         products_per_byte = self.terms / (self.x.nbytes + self.y.nbytes)
-        return products_per_byte > (8 if self.group_filters >= 16 else 24)
+        return speedup * filled > 1.15 and products_per_byte > (4 if is_float64 else 8)
 
 
 @dataclass(frozen=True)

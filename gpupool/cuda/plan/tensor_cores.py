@@ -22,23 +22,37 @@ class Math:
 
     @property
     def unit(self) -> int:
-        """The cells in 16 bytes. One instruction sums over twice as many."""
+        """The cells in 16 bytes."""
         return UNIT_BYTES // self.itemsize
+
+    @property
+    def word_slots(self) -> int:
+        """The cells in one register of each of four lanes. One instruction sums over twice as many."""
+        return max(self.unit, 4)
+
+    @property
+    def fragment_bytes(self) -> int:
+        """Of the encoded weights of 16 filters in one instruction."""
+        return 16 * 2 * self.word_slots * self.itemsize * self.parts
 
 
 F16 = Math("F16", 2)
 BF16 = Math("BF16", 2)
 TF32 = Math("TF32", 4)
 EXACT = Math("Exact", 4, parts=2)
+F64 = Math("F64", 8)
 
 
-def math_of(step: ConvStep, context: Context) -> Math:
+def math_of(step: ConvStep, context: Context, float64: bool = False) -> Math:
     """How the tensor cores multiply for a step. Declines one that they cannot take, or that does not suit them."""
     require(context.gpu.capability >= 80, "it needs the tensor cores of sm_80 or later")
     require(not step.problem.interpolate, "it does not interpolate")
-    require(step.accumulator == dtypes.FLOAT32, "it does not sum in float64")
-    require(_holds_input(step), "the input would be rounded to the result's dtype")
+    is_float64 = float64 and step.y.dtype == dtypes.FLOAT64
+    require(is_float64 or step.accumulator == dtypes.FLOAT32, "it does not sum in float64")
+    require(is_float64 or _holds_input(step), "the input would be rounded to the result's dtype")
     context.prefer(step.suits_tensor_cores(context.gpu), "the CUDA cores keep up with the memory")
+    if is_float64:
+        return F64
     if step.y.itemsize == 2:
         return BF16 if dtypes.is_bfloat16(step.y.dtype) else F16
     return TF32 if step.problem.tf32 else EXACT

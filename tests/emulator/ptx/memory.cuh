@@ -38,6 +38,8 @@ void cp_async(void* to, const void* from, bool real = true) {
   emu::copy_later(to, real ? from : nullptr, BYTES);
 }
 
+inline u32 load_widened_if(bool wanted, const u16* from) { return wanted ? *from : 0; }
+
 template <int BYTES>
 void cp_async_if(bool wanted, void* to, const void* from, bool real) {
   if (wanted) cp_async<BYTES>(to, from, real);
@@ -53,6 +55,11 @@ void cp_async_wait() {
 inline void cp_async_wait_all() {
   cp_async_commit();
   cp_async_wait<0>();
+}
+
+template <class Word>
+void store_global_if(bool wanted, Word* to, Word bits) {
+  if (wanted) store_global(to, bits);
 }
 
 }  // namespace ptx

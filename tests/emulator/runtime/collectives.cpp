@@ -66,6 +66,25 @@ void multiply_fragments(void* const* lanes) {
   }
 }
 
+struct Float64Lane {
+  double* d;
+  const double* a;
+  double b[2];
+};
+
+void multiply_float64_fragments(void* const* lanes) {
+  const Float64Lane* all[WARP];
+  for (u32 index = 0; index < WARP; ++index) all[index] = &lane_of<Float64Lane>(lanes, index, "mma.sync");
+  for (u32 index = 0; index < WARP; ++index) {
+    for (u32 i = 0; i < 4; ++i) {
+      const u32 row = index / 4, column = index % 4 * 2 + i % 2;
+      for (u32 k = 0; k < DEPTH_WORDS; ++k) {
+        all[index]->d[i] += all[4 * row + k % 4]->a[k / 4 * 2 + i / 2] * all[4 * column + k % 4]->b[k / 4];
+      }
+    }
+  }
+}
+
 struct MatrixLane {
   u16* row;
   u16* registers;
@@ -128,6 +147,11 @@ float multiply_add(Format format, const u32* a0, const u32* a1, const u32* b0, c
 void warp_mma(Format format, float* d, const u32* a, u32 b0, u32 b1) {
   MmaLane mine = {format, d, a, {b0, b1}};
   once_a_warp("mma.sync", ALL_LANES, &mine, multiply_fragments);
+}
+
+void warp_mma_f64(double* d, const double* a, double b0, double b1) {
+  Float64Lane mine = {d, a, {b0, b1}};
+  once_a_warp("mma.sync", ALL_LANES, &mine, multiply_float64_fragments);
 }
 
 void load_matrices(const void* row, u32* registers, u32 count, bool transposed) {

@@ -1,0 +1,223 @@
+"""Plans conv_mma.cu: convolution on the tensor cores of every GPU from sm_80 on, with pooling fused in."""
+
+import math
+
+from gpupool.cuda.plan import tensor_cores
+from gpupool.cuda.plan.conv_mma.layout import FRAGMENT_WORDS, Layout
+from gpupool.cuda.plan.conv_mma.rules import choose_tile
+from gpupool.cuda.plan.conv_mma.shape import pool_axes, shape_of, simplified
+from gpupool.cuda.plan.launch import (
+    LARGEST_GRID,
+    RUN_TIME,
+    Constants,
+    Context,
+    Launch,
+    constants,
+    flatten,
+    require,
+    type_name,
+)
+from gpupool.cuda.plan.steps import C, ConvStep, H, N, W
+from gpupool.dtypes import UINT8
+from gpupool.problem import Axis, ceil_div
+
+SOURCE = "conv_mma.cu"
+_SELF_PACKED_WORDS = 16  # a thread packs about so many in the time that a launch takes
+
+
+def plan(step: ConvStep, context: Context) -> list[Launch]:
+    how = tensor_cores.math_of(step, context, float64=True)
+    step, is_known = simplified(step)
+    shape = shape_of(step, how, is_known)
+    tile = choose_tile(shape, context.gpu)
+    require(tile, "no tile holds the windows")
+    assert tile
+    layout = Layout(shape, context.tile(tile), context.gpu)
+    require(layout.fits, "the tile does not fit a multiprocessor")
+    return _launches(step, layout, context)
+
+
+def _launches(step: ConvStep, layout: Layout, context: Context) -> list[Launch]:
+    tile_fragments = layout.jobs * layout.job_fragments
+    filter_tiles = step.groups * layout.filter_tiles
+    require(tile_fragments * FRAGMENT_WORDS < 2**28, "a filter's terms are counted in 32 bits")
+    require(filter_tiles * tile_fragments <= LARGEST_GRID, "there would be too many blocks")
+    packs_itself = layout.is_resident and tile_fragments * FRAGMENT_WORDS <= _SELF_PACKED_WORDS * layout.threads
+    macros = (
+        *tensor_cores.family_constants(step, layout.shape.math),
+        *_problem_constants(step, layout),
+        *_pool_constants(step),
+        *_tile_constants(layout),
+        *constants(PACKS_ITSELF=packs_itself),
+    )
+    weights, weight_layout = step.weight, tensor_cores.weight_words(step.weight)
+    launches = []
+    if not packs_itself:
+        weights = context.scratch((filter_tiles * layout.jobs * layout.job_bytes,), UINT8)
+        grid, arrays = (filter_tiles * tile_fragments,), (step.weight, weights)
+        summary = "weights, in the order in which lanes read them"
+        launches.append(
+            Launch(SOURCE, "conv_mma_pack", macros, grid, FRAGMENT_WORDS, arrays, weight_layout, 0, summary)
+        )
+    walkers, walk = _walk(step, layout)
+    sizes = flatten(
+        step.problem.axes,
+        pool_axes(step)[1:],
+        step.x.steps,
+        step.y.steps,
+        weight_layout,
+        step.bias.steps[0] if step.bias else 0,
+        step.x.shape[N],
+        step.groups,
+        walk,
+    )
+    operands = (step.x, weights, step.bias, step.y)
+    blocks = (walkers * filter_tiles,)
+    return [
+        *launches,
+        Launch(
+            SOURCE, "conv_mma", macros, blocks, layout.threads, operands, sizes, layout.shared_bytes, _summary(layout)
+        ),
+    ]
+
+
+def _walk(step: ConvStep, layout: Layout) -> tuple[int, list[int]]:
+    """How many blocks share each tile of filters, and the words of `Sizes` that `Cursor` walks by."""
+    depth, height, width = step.problem.result_sizes
+    tiles_x, image_tiles = ceil_div(width, layout.width), ceil_div(step.x.shape[N], layout.tile.images)
+    resident = layout.blocks * layout.gpu.multiprocessors
+    most_walkers = max(resident // (step.groups * layout.filter_tiles), 1)
+    runs, run_tiles = _runs(pool_axes(step)[1], layout.height, tiles_x * depth * image_tiles, most_walkers)
+    walkers = rest = min(most_walkers, tiles_x * runs * depth * image_tiles)
+    digits = []
+    for radix in (tiles_x, runs, depth):
+        rest, digit = divmod(rest, radix)
+        digits.append(digit)
+    return walkers, [tiles_x, runs, run_tiles, *digits, rest]
+
+
+def _runs(pool: Axis, tile_rows: int, strips: int, walkers: int) -> tuple[int, int]:
+    """The runs down each strip of tiles, and the tiles in a run. Long runs repeat few rows, and short ones share well."""
+    carried = pool.kernel - pool.stride
+    if carried <= 0:
+        return ceil_div(pool.out, tile_rows), 1
+    repeated = ceil_div(carried, pool.stride)
+    rows = pool.out - (repeated if pool.before >= carried else 0)  # there the first run lacks nothing
+
+    def split(wanted: int) -> tuple[int, int]:
+        run_tiles = ceil_div(max(ceil_div(rows, wanted), 1) + repeated, tile_rows)
+        return max(ceil_div(rows, run_tiles * tile_rows - repeated), 1), run_tiles
+
+    splits = map(split, range(1, min(4 * ceil_div(walkers, strips), pool.out) + 1))
+    return min(splits, key=lambda runs: ceil_div(strips * runs[0], walkers) * runs[1])
+
+
+def _problem_constants(step: ConvStep, layout: Layout) -> Constants:
+    shape = layout.shape
+    depth, height, width = step.problem.axes
+    _, pool_height, pool_width = pool_axes(step)
+    has_one_row = height == Axis()
+
+    def known(value: int, is_fixed: bool = False) -> int | str:
+        return value if shape.is_known or is_fixed else RUN_TIME
+
+    def channel_step(value: int, is_last: bool) -> int | str:
+        return value if is_last or (shape.is_known and depth.size == 1) else RUN_TIME
+
+    return constants(
+        INPUT=type_name(step.x.dtype),
+        CHANNELS=shape.channels,
+        FILTERS=shape.filters,
+        IS_GROUPED=step.groups > 1,
+        HAS_DEPTH=not (depth.is_identity and depth.size == 1),
+        KERNEL_D=depth.kernel,
+        KERNEL_H=height.kernel,
+        KERNEL_W=width.kernel,
+        STRIDE_H=height.stride,
+        STRIDE_W=width.stride,
+        DILATION_H=height.dilation,
+        DILATION_W=width.dilation,
+        PAD_TOP=known(height.before, has_one_row),
+        PAD_LEFT=width.before,
+        HEIGHT=known(height.size, has_one_row),
+        WIDTH=known(width.size),
+        SUM_HEIGHT=known(height.out, has_one_row),
+        SUM_WIDTH=known(width.out),
+        RESULT_HEIGHT=known(pool_height.out, has_one_row),
+        RESULT_WIDTH=known(pool_width.out),
+        X_STEP_C=channel_step(step.x.steps[C], shape.input_last),
+        X_STEP_H=known(step.x.steps[H], has_one_row),
+        X_STEP_W=step.x.steps[W],
+        Y_STEP_C=channel_step(step.y.steps[C], shape.output_last),
+        Y_STEP_H=known(step.y.steps[H], has_one_row),
+        Y_STEP_W=step.y.steps[W],
+        CHANNELS_LAST=shape.output_last,
+    )
+
+
+def _pool_constants(step: ConvStep) -> Constants:
+    pool = step.problem.pool
+    _, height, width = axes = pool_axes(step)
+    is_padded = any(axis.is_padded for axis in axes)
+    return constants(
+        POOL_H=height.kernel,
+        POOL_W=width.kernel,
+        POOL_STRIDE_H=height.stride,
+        POOL_STRIDE_W=width.stride,
+        POOL_TOP=height.before,
+        POOL_LEFT=width.before,
+        POOL_IS_PADDED=is_padded,
+        POOL_COUNTS_PADDING=bool(pool and pool.count_padding),
+        POOL_DIVISOR=(pool and pool.divisor) or (0 if is_padded else math.prod(axis.kernel for axis in axes)),
+    )
+
+
+def _tile_constants(layout: Layout) -> Constants:
+    tile = layout.tile
+    inner, middle, rows = layout.spread()
+    return constants(
+        FRAGMENTS=tile.fragments,
+        LANE_ROWS=tile.rows,
+        LANE_COLUMNS=tile.columns,
+        WRAPPED=layout.shape.is_wrapped,
+        WARPS_X=tile.warps_x,
+        WARPS_Y=tile.warps_y,
+        IMAGES=tile.images,
+        WARPS_F=tile.warps_f,
+        TILE_H=layout.height,
+        TILE_W=layout.width,
+        CHUNK=tile.chunk,
+        TAPS_H=tile.taps_h,
+        TAPS_W=tile.taps_w,
+        FOLDED=tile.folded,
+        PAIRED=layout.is_paired,
+        JOBS=layout.jobs,
+        STEPS=layout.steps,
+        STAGING=f"Staging::{layout.staging}",
+        STAGE_ROWS=layout.stage_rows,
+        STAGE_COLUMNS=layout.stage_columns,
+        ROW_GAP=layout.row_gap,
+        COLUMN_GAP=layout.column_gap,
+        ROW_PITCH=layout.row_pitch,
+        PLANE_PITCH=layout.plane_pitch,
+        SKEW=layout.skew,
+        PIECE=layout.piece,
+        ALONG_ROWS=layout.along_rows,
+        SPREAD_INNER=inner,
+        SPREAD_MIDDLE=middle,
+        SPREAD_ROWS=rows,
+        STORE_WIDTH=layout.store_width,
+        RESIDENT=layout.is_resident,
+        SHARED_BYTES=layout.shared_bytes,
+        BLOCKS=layout.blocks,
+    )
+
+
+def _summary(layout: Layout) -> str:
+    tile, how = layout.tile, layout.shape.math
+    return (
+        f"tensor cores ({how.name}): {16 * tile.fragments} filters x {tile.rows}x{8 * tile.columns} positions a warp, "
+        f"{tile.warps_f}x{tile.images}x{tile.warps_y}x{tile.warps_x} warps, {layout.blocks} blocks a multiprocessor, "
+        f"jobs of {tile.chunk}x{tile.taps_h}x{tile.taps_w} terms, copies of {layout.piece * how.itemsize} bytes, "
+        f"{'resident' if layout.is_resident else 'streamed'} weights"
+    )

@@ -1,0 +1,177 @@
+"""A tile, and the sizes that follow from it. The headers in kernels/conv_mma/ explain the names."""
+
+import math
+from dataclasses import dataclass
+
+from gpupool.cuda.plan.conv_mma.shape import Line, Shape
+from gpupool.cuda.plan.gpu import WARP, Gpu
+from gpupool.cuda.plan.launch import round_up
+from gpupool.cuda.plan.tensor_cores import EXACT, F64, FLUSH_TERMS, UNIT_BYTES
+from gpupool.problem import ceil_div
+
+MOST_REGISTERS = 255
+FRAGMENT_WORDS = 128
+_OTHER_REGISTERS = 38  # for addresses, the cursor and a fragment of weights
+# What keeps a compile under about a second.
+_MOST_UNROLLED_PRODUCTS = 700
+_MOST_UNROLLED_STEPS = 64
+_MOST_UNROLLED_PIECES = 64
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A warp sums 16 x `fragments` filters at `rows` x 8 x `columns` positions."""
+
+    fragments: int
+    rows: int
+    columns: int
+    warps_x: int = 1
+    warps_y: int = 1
+    images: int = 1
+    warps_f: int = 1
+    # What one job sums over.
+    chunk: int = 0
+    taps_h: int = 1
+    taps_w: int = 1
+    folded: bool = False
+
+
+class Layout:
+    """Pitches are in cells."""
+
+    def __init__(self, shape: Shape, tile: Tile, gpu: Gpu) -> None:
+        self.shape, self.tile, self.gpu = shape, tile, gpu
+        self.staging = "Planes" if not shape.input_last else "Rows" if tile.folded else "Pixels"
+        self.warps = tile.warps_x * tile.warps_y * tile.images * tile.warps_f
+        self.threads = WARP * self.warps
+        self.warp_products = tile.fragments * tile.rows * tile.columns
+        self._lay_out_results()
+        self._lay_out_stage()
+        self._lay_out_pieces()
+        self._lay_out_terms()
+        self._lay_out_shared_memory()
+
+    def _lay_out_results(self) -> None:
+        shape, tile = self.shape, self.tile
+        self.lane_results = 2 * tile.columns // shape.columns.pool_stride
+        self.row_results = (8 * tile.columns - shape.columns.overlap) // shape.columns.pool_stride
+        self.width = tile.warps_x * self.row_results * (tile.rows if shape.is_wrapped else 1)
+        self.height = 1 if shape.is_wrapped else tile.warps_y * tile.rows // shape.rows.pool_stride
+        self.filter_tiles = ceil_div(shape.filters, 16 * tile.fragments * tile.warps_f)
+        self.lane_run = 2 * tile.fragments if shape.output_last else self.lane_results
+        self.store_width = math.gcd(shape.store_width, self.lane_run, 0 if shape.output_last else self.row_results)
+        self.trades = self.store_width < self.lane_run
+
+    def _lay_out_stage(self) -> None:
+        shape, tile = self.shape, self.tile
+        self.row_gap = _gap(shape.rows, tile.taps_h)
+        self.column_gap = _gap(shape.columns, tile.taps_w) if self.staging == "Pixels" else 1
+        sum_rows = 1 if shape.is_wrapped else tile.warps_y * tile.rows
+        sum_columns = (self.width - self.row_results) * shape.columns.pool_stride + 8 * tile.columns
+        self.stage_rows = _span(shape.rows, sum_rows, tile.taps_h) // self.row_gap + 1
+        self.stage_columns = _span(shape.columns, sum_columns, tile.taps_w) // self.column_gap + 1
+        self.column_pitch = 1 if self.staging == "Planes" else tile.chunk
+        self.planes = tile.chunk if self.staging == "Planes" else 1
+
+    def _lay_out_pieces(self) -> None:
+        shape, tile, line = self.shape, self.tile, self.shape.columns
+        # Every job of every tile must start at the same place in a piece.
+        shifts = self.width * line.pool_stride * line.stride, tile.taps_w % line.kernel * line.dilation
+        row_piece = math.gcd(shape.row_piece, *(shift * self.column_pitch for shift in shifts))
+        self.along_rows = self.staging == "Planes" or (self.staging == "Rows" and row_piece > shape.pixel_piece)
+        self.piece = row_piece if self.along_rows else shape.pixel_piece
+        self.is_asynchronous = not shape.converts and self.piece * shape.math.itemsize >= 4
+        self.skew = -shape.lead * self.column_pitch % self.piece if self.along_rows else 0
+        self.row_cells = self.skew + self.stage_columns * self.column_pitch
+        if self.along_rows:
+            self.pieces = (ceil_div(self.row_cells, self.piece), self.planes, self.stage_rows)
+        else:
+            self.pieces = (tile.chunk // self.piece, self.stage_columns, self.stage_rows)
+        self.thread_pieces = ceil_div(math.prod(self.pieces), self.threads)
+
+    def _lay_out_terms(self) -> None:
+        shape, tile, how, line = self.shape, self.tile, self.shape.math, self.shape.columns
+        has_adjacent_slots = self.staging == "Rows" and (line.dilation == 1 or tile.taps_w == 1)
+        self.is_paired = has_adjacent_slots and how.itemsize == 2 and line.stride * tile.chunk % 2 == 0
+        self.slots = tile.chunk * tile.taps_w + self.is_paired * self.skew % 2 if tile.folded else tile.chunk
+        self.words = ceil_div(self.slots, how.word_slots)
+        self.tap_columns = 1 if tile.folded else tile.taps_w
+        self.steps = ceil_div(self.words * tile.taps_h * self.tap_columns, 2)
+        self.flushes = ceil_div(2 * self.steps * how.word_slots, FLUSH_TERMS) if how == EXACT else 0
+        tap_blocks = shape.depth_taps * (shape.rows.kernel // tile.taps_h) * (line.kernel // tile.taps_w)
+        self.jobs = ceil_div(shape.channels, tile.chunk) * tap_blocks
+        self.job_fragments = self.steps * tile.warps_f * tile.fragments
+        self.job_bytes = self.job_fragments * how.fragment_bytes
+
+    def _lay_out_shared_memory(self) -> None:
+        tile, how = self.tile, self.shape.math
+        banks = 8 * how.unit
+        overread = self.words * how.word_slots - tile.chunk * tile.taps_w if self.is_paired else 0
+        self.row_pitch = round_up(self.row_cells + overread, banks if self.staging == "Pixels" else how.unit)
+        # The four planes that a quad reads start on different banks.
+        self.plane_pitch = round_up(self.stage_rows * self.row_pitch, banks) + (self.planes > 1) * 2 * how.unit
+        stage_cells = tile.images * self.planes * self.plane_pitch
+        trade_cells = self.trades * self.threads * 2 * tile.fragments * self.lane_results
+        other_bytes = (2 * stage_cells + trade_cells) * how.itemsize
+        self.registers = self._registers()
+        resident, streamed = (other_bytes + jobs * self.job_bytes for jobs in (self.jobs, 2))
+        self.is_resident = self._blocks(resident) >= max(min(self._blocks(streamed), 2), 1)
+        self.shared_bytes = resident if self.is_resident else streamed
+        self.blocks = self._blocks(self.shared_bytes)
+
+    def _blocks(self, shared_bytes: int) -> int:
+        # Each of a multiprocessor's four quarters has its own registers, and takes whole warps.
+        warps = 4 * self.gpu.resident_blocks(4 * WARP, round_up(min(self.registers, MOST_REGISTERS), 8))
+        return min(warps // self.warps, self.gpu.resident_blocks(self.threads, 1, shared_bytes))
+
+    def _registers(self) -> int:
+        """An estimate for a thread, a little above what the compiler needs."""
+        shape, tile = self.shape, self.tile
+        value = 2 if shape.math == F64 else 1
+        has_partial_sums = self.flushes * self.jobs > 1
+        sums = 4 * self.warp_products * (value + has_partial_sums)
+        kept_rows = self.reads(shape.rows, tile.rows, tile.taps_h) if self.tap_columns > 1 else tile.rows
+        inputs = min(self.words, 2) * kept_rows * tile.columns * shape.math.parts * value
+        if self.jobs == 1 and self.steps <= 4 and not shape.rows.overlap:  # the first rows end before the last begin
+            sums, inputs = 3 * sums // 4, inputs // 2
+        carried = 4 * tile.fragments * tile.columns * shape.rows.overlap * value
+        offsets = ceil_div(self.slots, 4) if tile.folded and self.staging == "Planes" else 0
+        in_flight = 0 if self.is_asynchronous else self.thread_pieces * value
+        working = sums + max(inputs, in_flight) if self.jobs > 1 else max(sums + inputs, in_flight)
+        return int(working + carried + offsets + 2 * tile.fragments * value + _OTHER_REGISTERS)
+
+    @staticmethod
+    def reads(line: Line, outputs: int, taps: int) -> int:
+        """How many different cells neighbouring outputs read along an axis."""
+        return min(_span(line, outputs, taps) // math.gcd(line.stride, line.dilation) + 1, outputs * taps)
+
+    @property
+    def fits(self) -> bool:
+        return (
+            self.blocks > 0
+            and self.registers <= MOST_REGISTERS
+            and self.steps * self.warp_products * self.shape.math.parts <= _MOST_UNROLLED_PRODUCTS
+            and self.steps <= _MOST_UNROLLED_STEPS
+            and max(self.thread_pieces, self.job_bytes // UNIT_BYTES // self.threads) <= _MOST_UNROLLED_PIECES
+        )
+
+    def spread(self) -> tuple[int, int, int]:
+        """How many threads fetch along each axis of `pieces`: what takes the fewest rounds, with long runs on a tie."""
+        inner, middle, rows = self.pieces
+        runs = {min(inner, self.threads), *(run for run in (16, 32, 64) if run < min(inner, self.threads))}
+        spreads = [
+            (run, across, min(rows, self.threads // (run * across)))
+            for run in sorted(runs, reverse=True)
+            for across in range(min(middle, self.threads // run), 0, -1)
+            if self.along_rows or across == middle or run * across >= 16
+        ]
+        return min(spreads, key=lambda spread: math.prod(map(ceil_div, self.pieces, spread)))
+
+
+def _gap(line: Line, taps: int) -> int:
+    return line.stride if taps == 1 else math.gcd(line.stride, line.dilation)
+
+
+def _span(line: Line, outputs: int, taps: int) -> int:
+    """From the first cell that neighbouring outputs read to the last."""
+    return (outputs - 1) * line.stride + (taps - 1) * line.dilation

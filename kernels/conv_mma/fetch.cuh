@@ -1,0 +1,155 @@
+// Fills a stage, in pieces of PIECE cells.
+#pragma once
+#include "conv_mma/stage.cuh"
+
+// Other pieces pass through registers: those that are too small for cp.async, and those that must be converted.
+template <int CELLS>
+constexpr bool IS_ASYNCHRONOUS = is_same<INPUT, Element> && CELLS * sizeof(Element) >= 4;
+static_assert(IS_ASYNCHRONOUS<PIECE> || PIECE == 1);
+
+// The part of the input that a job reads: its first cell, and where that lies in the plane.
+struct Source {
+  const INPUT* first;
+  Steps steps;
+  int top, left, channels, images;  // the last two count what is left of each
+  bool is_padding;                  // along the depth
+
+  DEVICE Source(const INPUT* x, const Sizes& sizes, const Cursor& at, Job job) : steps(sizes.x_steps()) {
+    const Axis& deep = sizes.depth;
+    const int position = at.depth * int(deep.stride) + job.tap_d * int(deep.dilation) - int(deep.before);
+    const int depth = HAS_DEPTH ? border_cell(BORDER, position, int(deep.size)) : 0;
+    top = first_sum_row(at.row(sizes)) * STRIDE_H + job.tap_h * DILATION_H - sizes.top();
+    left = first_sum_column(at.column()) * STRIDE_W + job.tap_w * DILATION_W - PAD_LEFT;
+    channels = CHANNELS % CHUNK ? CHANNELS - job.channel : CHUNK;
+    images = IMAGES == 1 ? 1 : int(sizes.batch) - at.image;
+    is_padding = HAS_DEPTH && depth < 0;
+    first = x + steps.offset({at.image, job.channel, depth, top, left});
+  }
+};
+
+// How threads share the pieces of an image: `inner` along the axis in which pieces lie, `middle` along the other of
+// columns and channels, and `rows`. A thread's pieces are then at constant distances from its first.
+struct Spread {
+  int inner, middle, rows;
+};
+
+// Pieces lie ALONG_ROWS, where they may span pixels, or else within a pixel.
+constexpr Spread PIECES = {ALONG_ROWS ? ceil_div(SKEW + STAGE_COLUMNS * COLUMN_PITCH, PIECE) : CHUNK / PIECE,
+                           PLANES       ? CHUNK
+                           : ALONG_ROWS ? 1
+                                        : STAGE_COLUMNS,
+                           STAGE_ROWS};
+constexpr Spread SPREAD = {SPREAD_INNER, SPREAD_MIDDLE, SPREAD_ROWS};
+constexpr Spread ROUNDS = {ceil_div(PIECES.inner, SPREAD.inner), ceil_div(PIECES.middle, SPREAD.middle),
+                           ceil_div(PIECES.rows, SPREAD.rows)};
+constexpr int FETCHERS = SPREAD.inner * SPREAD.middle * SPREAD.rows;
+constexpr int THREAD_PIECES = ROUNDS.inner * ROUNDS.middle * ROUNDS.rows;
+static_assert(FETCHERS <= THREADS && (ALONG_ROWS ? COLUMN_GAP == 1 : !PLANES && CHUNK % PIECE == 0 && SKEW == 0));
+
+template <int TOTAL, int AT_ONCE>
+DEVICE bool is_within(int round, int index) {
+  return (round + 1) * AT_ONCE <= TOTAL || index < TOTAL;
+}
+
+// Calls move(number, place in the stage, from, is wanted, is real) for each of this thread's pieces. One that is wanted
+// and not real is zeros.
+template <class Move>
+DEVICE void for_each_piece(const Source& source, const Sizes& sizes, Move move) {
+  u32 thread = threadIdx.x;
+  const int own_inner = take_digit(thread, SPREAD_INNER), own_middle = take_digit(thread, SPREAD_MIDDLE);
+  const int own_row = SPREAD_ROWS == 1 ? 0 : thread;
+  const Steps& steps = source.steps;
+  const i64 inner_step = PIECE > 1 ? PIECE : PLANES ? steps.w : ALONG_ROWS && CHUNK == 1 ? steps.w : steps.c;
+  const i64 middle_step = PLANES ? steps.c : COLUMN_GAP * steps.w, row_step = ROW_GAP * steps.h;
+  const INPUT* first = source.first - SKEW + (own_inner * inner_step + own_middle * middle_step + own_row * row_step);
+  UNROLLED_FOR(i, ceil_div(PIECES.inner, SPREAD_INNER)) {
+    UNROLLED_FOR(m, ceil_div(PIECES.middle, SPREAD_MIDDLE)) {
+      const int inner = own_inner + i * SPREAD_INNER, middle = own_middle + m * SPREAD_MIDDLE, cell = inner * PIECE;
+      const bool is_staged =
+          is_within<PIECES.inner, SPREAD_INNER>(i, inner) && is_within<PIECES.middle, SPREAD_MIDDLE>(m, middle);
+      const bool has_channel = CHANNELS % CHUNK == 0 || (PLANES ? middle : cell) < source.channels;
+      const bool has_column = ALONG_ROWS
+                                  ? u32(source.left * COLUMN_PITCH - SKEW + cell) < u32(sizes.columns() * COLUMN_PITCH)
+                                  : u32(source.left + middle * COLUMN_GAP) < u32(sizes.columns());
+      const int place = own_row * ROW_PITCH + (ALONG_ROWS ? middle * PLANE_PITCH + cell : row_offset(middle, cell));
+      const INPUT* from = moved(moved(first, i * SPREAD_INNER, inner_step), m * SPREAD_MIDDLE, middle_step);
+      UNROLLED_FOR(r, ROUNDS.rows) {
+        const int row = own_row + r * SPREAD_ROWS;
+        const bool is_inside = has_column && u32(source.top + row * ROW_GAP) < u32(sizes.rows());
+        const bool is_wanted =
+            is_staged && is_within<STAGE_ROWS, SPREAD_ROWS>(r, row) && (BORDER == Border::Zeros || is_inside);
+        move((i * ROUNDS.middle + m) * ROUNDS.rows + r, place + r * SPREAD_ROWS * ROW_PITCH, from, is_wanted,
+             is_inside && has_channel && !source.is_padding);
+        from = moved(from, SPREAD_ROWS, row_step);
+      }
+    }
+  }
+}
+
+DEVICE void fetch_inside(Element* stage, const Source& source, const Sizes& sizes) {
+  if (FETCHERS < THREADS && threadIdx.x >= FETCHERS) return;
+  if constexpr (IS_ASYNCHRONOUS<PIECE>) {
+    for_each_piece(source, sizes, [&](int, int place, const INPUT* from, bool is_wanted, bool is_real) {
+      ptx::cp_async_if<IS_ASYNCHRONOUS<PIECE> ? PIECE * sizeof(Element) : 4>(is_wanted, stage + place, from, is_real);
+    });
+  } else {
+    Vector<INPUT, 1> cells[THREAD_PIECES];  // so that all the loads are under way before the first store waits
+    for_each_piece(source, sizes, [&](int number, int, const INPUT* from, bool is_wanted, bool is_real) {
+      cells[number] = Vector<INPUT, 1>::load_if(is_wanted && is_real, from);
+    });
+    for_each_piece(source, sizes, [&](int number, int place, const INPUT*, bool is_wanted, bool) {
+      if (is_wanted) stage[place] = cells[number].template get<Element>(0);
+    });
+  }
+}
+
+// The rows or columns of a stage that lie in the padding: `before` of them, and then from `resume` on.
+struct Margin {
+  int before, resume, count;
+
+  DEVICE Margin(int start, int gap, int staged, int size, const Axis& axis) {
+    const auto staged_before = [&](int position) { return min(ceil_div(max(position - start, 0), gap), staged); };
+    before = staged_before(0);
+    resume = staged_before(size);
+    count = before + staged_before(size + int(axis.after)) - resume;
+  }
+
+  DEVICE int at(int index) const { return index < before ? index : index - before + resume; }
+};
+
+// Padding that is not zeros is fetched apart from the rest, because few tiles have any and it does not lie in pieces.
+DEVICE void fetch_border(Element* stage, const Source& source, const Sizes& sizes) {
+  constexpr int CELLS = ALONG_ROWS ? 1 : PIECE, PIXEL_PIECES = CHUNK / CELLS;
+  const Margin rows(source.top, ROW_GAP, STAGE_ROWS, sizes.rows(), sizes.height);
+  const Margin columns(source.left, COLUMN_GAP, STAGE_COLUMNS, sizes.columns(), sizes.width);
+  const auto move = [&](int row, int column, int piece) {
+    const int h = border_cell(BORDER, source.top + row * ROW_GAP, sizes.rows()) - source.top;
+    const int w = border_cell(BORDER, source.left + column * COLUMN_GAP, sizes.columns()) - source.left;
+    const INPUT* from = source.first + source.steps.offset({0, piece * CELLS, 0, h, w});
+    Element* to = stage + row * ROW_PITCH + row_offset(column, piece * CELLS);
+    const bool is_real = piece * CELLS < source.channels;
+    if constexpr (IS_ASYNCHRONOUS<CELLS>) {
+      ptx::cp_async<IS_ASYNCHRONOUS<CELLS> ? CELLS * sizeof(Element) : 4>(to, from, is_real);
+    } else {
+      *to = is_real ? convert<Element>(*from) : Element{};
+    }
+  };
+  ROLLED for (u32 index = threadIdx.x; index < rows.count * STAGE_COLUMNS * PIXEL_PIECES; index += THREADS) {
+    u32 rest = index;
+    const int column = take_digit(rest, STAGE_COLUMNS), piece = take_digit(rest, PIXEL_PIECES);
+    if (column >= columns.before && column < columns.resume) move(rows.at(rest), column, piece);
+  }
+  ROLLED for (u32 index = threadIdx.x; index < columns.count * STAGE_ROWS * PIXEL_PIECES; index += THREADS) {
+    u32 rest = index;
+    const int piece = take_digit(rest, PIXEL_PIECES), row = take_digit(rest, STAGE_ROWS);
+    move(row, columns.at(rest), piece);
+  }
+}
+
+DEVICE void fetch_input(Element* stage, Source source, const Sizes& sizes) {
+  ROLLED for (int image = 0; image < min(IMAGES, source.images); ++image) {
+    fetch_inside(stage + image * IMAGE_PITCH, source, sizes);
+    if constexpr (BORDER != Border::Zeros) fetch_border(stage + image * IMAGE_PITCH, source, sizes);
+    source.first += source.steps.n;
+  }
+}

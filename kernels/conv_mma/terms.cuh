@@ -1,0 +1,78 @@
+// The order in which a job's terms are summed, and weights packed in that order.
+//
+// A tap sums over SLOTS cells. A word is those of them that a quad holds in one register a lane, and a step (one MMA)
+// takes two words. With few channels the window's columns are FOLDED into the slots, which would otherwise be empty.
+#pragma once
+#include "conv_mma/stage.cuh"
+#include "ptx/memory.cuh"
+
+constexpr int LANE_CELLS = Format::WORD_CELLS, WORD_SLOTS = 4 * LANE_CELLS;
+constexpr int SLOTS = FOLDED ? CHUNK * TAPS_W : CHUNK, TAP_COLUMNS = FOLDED ? 1 : TAPS_W, TAPS = TAPS_H * TAP_COLUMNS;
+
+// PAIRED reads a lane's two slots at once, from LEAD slots early if that aligns them.
+constexpr int LEAD = PAIRED ? SKEW % 2 : 0;
+constexpr int WORDS = ceil_div(LEAD + SLOTS, WORD_SLOTS), LANE_SLOTS = PAIRED ? 2 * WORDS : ceil_div(SLOTS, 4);
+static_assert(STEPS == ceil_div(WORDS * TAPS, 2) && (FOLDED ? !PIXELS && CHUNKS == 1 : SLOTS % WORD_SLOTS == 0));
+
+// What half of a step multiplies. An odd last word pairs with itself at the next tap, and word WORDS is padding.
+struct Term {
+  int word, tap_h, tap_w;
+};
+
+DEVICE constexpr Term term(int step, int half) {
+  const int odd_step = step - WORDS / 2 * TAPS, tap = odd_step < 0 ? step % TAPS : 2 * odd_step + half;
+  return {tap >= TAPS ? WORDS : odd_step < 0 ? step / TAPS * 2 + half : WORDS - 1, tap % TAPS_H, tap / TAPS_H};
+}
+
+// What a cell of a word means in one lane of a quad. Padding is not real, and points at a cell that is.
+struct Slot {
+  int channel, tap_w;
+  bool is_real;
+};
+
+DEVICE Slot slot(int word, int cell, int member) {
+  const int own = word * LANE_CELLS + cell;
+  if (!FOLDED) return {PLANES ? 4 * own + member : word * WORD_SLOTS + member * LANE_CELLS + cell, 0, true};
+  const int index = member * LANE_SLOTS + own - LEAD;
+  const bool is_always_real = own >= LEAD && 3 * LANE_SLOTS + own - LEAD < SLOTS;  // or the masks stay in the code
+  const bool is_real = own < LANE_SLOTS && (is_always_real || u32(index) < SLOTS);
+  const int safe = is_real ? index : 0;
+  return PLANES ? Slot{safe / TAPS_W, safe % TAPS_W, is_real} : Slot{safe % CHUNK, safe / CHUNK, is_real};
+}
+
+// Packed weights are [group][filter tile][job][step][warp's share][fragment][part][lane], in 16-byte units, so that a
+// lane reads an operand in one load. A fragment is 128 words.
+constexpr int FRAGMENT_WORDS = 128, FRAGMENT_UNITS = 32 * Format::PARTS * sizeof(Format::Register) / 4;
+constexpr int JOB_FRAGMENTS = STEPS * WARPS_F * FRAGMENTS, JOB_UNITS = JOB_FRAGMENTS * FRAGMENT_UNITS;
+
+// Packs word number `index` of a filter tile's weights into `packed`.
+DEVICE void pack_word(uint4* packed, const Element* weight, const WeightLayout& layout, u32 filter_tile, u32 index) {
+  uint4* fragment = packed + index / FRAGMENT_WORDS * FRAGMENT_UNITS;
+  const int row = take_digit(index, 2), half = take_digit(index, 2), owner = take_digit(index, 32);
+  const int pair = take_digit(index, FRAGMENTS), share = take_digit(index, WARPS_F);
+  const Term at = term(take_digit(index, STEPS), half);
+  const Job job(index);
+  const int group = filter_tile / FILTER_TILES;
+  const int filter = ((filter_tile % FILTER_TILES * WARPS_F + share) * 8 + owner / 4) * LANE_FILTERS + 2 * pair + row;
+  const Format::Word word = Format::encode<true>([&](int cell) {
+    const Slot what = slot(at.word, cell, owner % 4);
+    if (at.word == WORDS || !what.is_real) return Element{};
+    return layout.read(weight, group, filter, job.channel + what.channel, job.tap_d, job.tap_h + at.tap_h,
+                       job.tap_w + at.tap_w + what.tap_w);
+  });
+  if constexpr (MATH == Math::F64) {
+    reinterpret_cast<Format::Register*>(fragment + 32 * half + owner)[row] = word.main;
+  } else {
+    reinterpret_cast<Format::Register*>(fragment + owner)[2 * half + row] = word.main;
+    if (Format::PARTS == 2) reinterpret_cast<u32*>(fragment + 32 + owner)[2 * half + row] = word.correction;
+  }
+}
+
+DEVICE void fetch_weights(uint4* to, const uint4* from) {
+  UNROLLED_FOR(round, ceil_div(JOB_UNITS, THREADS)) {
+    const int first = round * THREADS;
+    if (first + THREADS <= JOB_UNITS || first + threadIdx.x < JOB_UNITS) {
+      ptx::cp_async<16>(to + threadIdx.x + first, from + threadIdx.x + first);
+    }
+  }
+}

@@ -1,0 +1,147 @@
+// What a lane, a warp and a block of conv_mma.cu compute, and how a block walks from tile to tile.
+#pragma once
+#include "common/epilogue.cuh"
+#include "common/operands.cuh"
+#include "common/vector.cuh"
+
+using Format = Operands<MATH>;
+using Element = Format::Element;
+using Sum = Accumulator<Element>;
+
+constexpr int UNIT = 16 / sizeof(Element);
+
+DEVICE constexpr int lowest_bit(int value) { return value & -value; }
+
+// `first` moved by `count` steps. In bytes, the compiler adds once to a pointer that it would otherwise rebuild.
+template <class Cell>
+DEVICE Cell* moved(Cell* first, int count, i64 step) {
+  return (Cell*)((char*)first + count * (step * i64(sizeof(Cell))));
+}
+
+// Filters are an MMA's 16 rows and positions its 8 columns. The MMAs along a row take every LANE_COLUMNS-th position,
+// so a lane's inputs are LANE_COLUMNS neighbours, and its sums are twice as many neighbours of adjacent filters.
+constexpr int LANE_FILTERS = 2 * FRAGMENTS, LANE_SUMS = 2 * LANE_COLUMNS, WARP_FILTERS = 8 * LANE_FILTERS;
+constexpr int THREADS = 32 * WARPS_X * WARPS_Y * IMAGES * WARPS_F;
+constexpr int FILTER_TILES = ceil_div(FILTERS, WARPS_F* WARP_FILTERS);
+
+// Where pool windows overlap, a warp repeats columns of its neighbour's. Rows are not repeated, because a block walks
+// down a run of tiles and carries the last rows in registers. Only a run's first results, which lack them, are
+// repeated.
+constexpr int CARRIED_ROWS = POOL_H > POOL_STRIDE_H ? POOL_H - POOL_STRIDE_H : 0;
+constexpr int BORROWED_COLUMNS = POOL_W > POOL_STRIDE_W ? POOL_W - POOL_STRIDE_W : 0;
+constexpr int REPEATED_ROWS = ceil_div(CARRIED_ROWS, POOL_STRIDE_H);
+constexpr int FIRST_ROW = POOL_TOP >= CARRIED_ROWS ? 0 : -REPEATED_ROWS;
+
+// In results, which are pooled. A signal has only one row, so a WRAPPED warp lays its rows end to end.
+constexpr int LANE_RESULTS = LANE_SUMS / POOL_STRIDE_W, RESULT_ROWS = LANE_ROWS / POOL_STRIDE_H;
+constexpr int ROW_RESULTS = (4 * LANE_SUMS - BORROWED_COLUMNS) / POOL_STRIDE_W;
+constexpr int WARP_W = WRAPPED ? LANE_ROWS * ROW_RESULTS : ROW_RESULTS, WARP_H = WRAPPED ? 1 : RESULT_ROWS;
+static_assert(TILE_W == WARPS_X * WARP_W && TILE_H == WARPS_Y * WARP_H);
+static_assert(LANE_SUMS % POOL_STRIDE_W == 0 && LANE_ROWS % POOL_STRIDE_H == 0);
+static_assert(BORROWED_COLUMNS <= LANE_SUMS && CARRIED_ROWS <= LANE_ROWS && (!CARRIED_ROWS || WARPS_Y == 1));
+static_assert(!WRAPPED || (WARPS_Y == 1 && POOL_H * POOL_STRIDE_H == 1 && TAPS_H == 1 && !BORROWED_COLUMNS));
+
+using Sums = Sum[FRAGMENTS][LANE_ROWS][LANE_COLUMNS][4];
+
+// A tile's sums are made in jobs, each for CHUNK channels and a block of TAPS_H x TAPS_W taps at one depth.
+constexpr int CHUNKS = ceil_div(CHANNELS, CHUNK);
+static_assert(KERNEL_H % TAPS_H == 0 && KERNEL_W % TAPS_W == 0);
+static_assert(JOBS == CHUNKS * (KERNEL_W / TAPS_W) * (KERNEL_H / TAPS_H) * KERNEL_D);
+
+// A job's first channel and tap.
+struct Job {
+  int channel, tap_w, tap_h, tap_d;
+
+  DEVICE explicit Job(u32 index) {
+    if (JOBS == 1) index = 0;
+    channel = (JOBS == CHUNKS ? index : take_digit(index, CHUNKS)) * CHUNK;
+    tap_w = take_digit(index, KERNEL_W / TAPS_W) * TAPS_W;
+    tap_h = take_digit(index, KERNEL_H / TAPS_H) * TAPS_H;
+    tap_d = KERNEL_D == 1 ? 0 : index;
+  }
+};
+
+struct Sizes {
+  Axis depth, height, width, pool_height, pool_width;
+  Steps x, y;
+  WeightLayout weight;
+  i64 bias_step, batch, groups;
+  i64 tiles_x, runs, run_tiles;
+  i64 stride_x, stride_runs, stride_depth, stride_images;  // from one run of a block to its next, digit by digit
+
+  DEVICE int rows() const { return known<HEIGHT>(height.size); }
+  DEVICE int columns() const { return known<WIDTH>(width.size); }
+  DEVICE int sum_rows() const { return known<SUM_HEIGHT>(height.out); }
+  DEVICE int sum_columns() const { return known<SUM_WIDTH>(width.out); }
+  DEVICE int result_rows() const { return known<RESULT_HEIGHT>(pool_height.out); }
+  DEVICE int result_columns() const { return known<RESULT_WIDTH>(pool_width.out); }
+  DEVICE int top() const { return known<PAD_TOP>(height.before); }
+
+  DEVICE Steps x_steps() const {
+    return {x.n, known<X_STEP_C, i64>(x.c), HAS_DEPTH ? x.d : 0, known<X_STEP_H, i64>(x.h), X_STEP_W};
+  }
+  DEVICE Steps y_steps() const {
+    return {y.n, known<Y_STEP_C, i64>(y.c), HAS_DEPTH ? y.d : 0, known<Y_STEP_H, i64>(y.h), Y_STEP_W};
+  }
+};
+
+// A block's tile. Blocks take neighbouring runs at the same time, so that halos are found in L2.
+struct Cursor {
+  int tile_x, run, depth, image, turn;
+
+  DEVICE Cursor(const Sizes& sizes, u32 walker) : turn(0) {
+    tile_x = take_digit(walker, sizes.tiles_x);
+    run = take_digit(walker, sizes.runs);
+    depth = HAS_DEPTH ? take_digit(walker, sizes.depth.out) : 0;
+    image = walker * IMAGES;
+  }
+
+  DEVICE bool is_real(const Sizes& sizes) const { return image < int(sizes.batch); }
+
+  // The tile's first result.
+  DEVICE int column() const { return tile_x * TILE_W; }
+  DEVICE int row(const Sizes& sizes) const {
+    if (!CARRIED_ROWS) return WRAPPED ? 0 : run * TILE_H;
+    return FIRST_ROW + run * (int(sizes.run_tiles) * TILE_H - REPEATED_ROWS) + turn * TILE_H;
+  }
+
+  DEVICE void advance(const Sizes& sizes) {
+    if (CARRIED_ROWS) {
+      if (++turn < int(sizes.run_tiles) && row(sizes) < sizes.result_rows()) return;
+      turn = 0;
+    }
+    int carry = add(tile_x, sizes.stride_x, sizes.tiles_x);
+    carry = add(run, int(sizes.stride_runs) + carry, sizes.runs);
+    if (HAS_DEPTH) carry = add(depth, int(sizes.stride_depth) + carry, sizes.depth.out);
+    image += (int(sizes.stride_images) + carry) * IMAGES;
+  }
+
+  DEVICE static int add(int& digit, int addend, int radix) {
+    digit += addend;
+    const bool overflows = digit >= radix;
+    digit -= overflows ? radix : 0;
+    return overflows;
+  }
+};
+
+// The first row and column of sums that a tile adds for its results from `row` and `column` on.
+DEVICE constexpr int first_sum_row(int row) { return row * POOL_STRIDE_H - POOL_TOP + CARRIED_ROWS; }
+DEVICE constexpr int first_sum_column(int column) { return column * POOL_STRIDE_W - POOL_LEFT; }
+
+// A warp's part of the tile: its first result, its image and its share of the filters.
+struct Warp {
+  int column, row, image, share;
+
+  DEVICE Warp() {
+    u32 index = threadIdx.x / 32;
+    column = take_digit(index, WARPS_X) * WARP_W;
+    row = take_digit(index, WARPS_Y) * WARP_H;
+    image = take_digit(index, IMAGES);
+    share = WARPS_F == 1 ? 0 : index;
+  }
+};
+
+// The four lanes of a quad hold one column of an input operand, and one row of weights and of sums.
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int quad() { return threadIdx.x % 32 / 4; }
+DEVICE int quad_lane() { return threadIdx.x % 4; }
