@@ -109,6 +109,8 @@ def random_call(seed, most_terms=MOST_TERMS):
         keywords["pool"] = gp.Pool(pick(random, POOLINGS), window, step, margin, ceil_mode=random.random() < 0.5)
     elif random.random() < 0.3 and dtype in ("f4", "f8", "f2"):
         x[random.random(x.shape) < 0.002] = pick(random, [np.nan, np.inf])
+    if random.random() < 0.05:
+        x = np.broadcast_to(x[(slice(None),) * random.integers(x.ndim) + (slice(1),)], x.shape)
     bias = [random.normal(size=groups * filters).astype("f4")] * (random.random() < 0.5)
     return CONVOLUTIONS[rank], (x, weight, *bias), keywords
 

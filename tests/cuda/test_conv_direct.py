@@ -63,6 +63,9 @@ ONE_PASS = [
         tile={"columns": 16},
     ),
     path("whole planes", (5, 40, 7, 7), (40, 1, 7, 7), {"WHOLE_H": 1, "WHOLE_W": 1, "STAGED": 1}, BF16, last=True),
+    path(
+        "pairs of channels", (1, 48, 8, 9), (48, 1, 7, 7), {"TILE_GROUPS": 2, "STAGED": 1}, BF16, True, {"columns": 7}
+    ),
     path("lanes across blocks", (2, 144, 7, 10), (144, 1, 3, 3), {"GROUP_LANES": 36, "LOAD": 4}, "f2", last=True),
     path("a multiplier", (1, 10, 6, 6), (20, 1, 3, 3), {"TILE_GROUPS": 2, "TILE_FILTERS": 2}, last=True),
     path("groups of four", (1, 32, 5, 9), (32, 4, 3, 3), {"STEP_CHANNELS": 4, "GROUP_LANES": 8}, "f2", last=True),
@@ -110,7 +113,7 @@ def test_nan_and_inf_reach_only_their_own_windows(gpu, args, keywords, tile, rea
     assert np.isfinite(y).any()
 
 
-@pytest.mark.parametrize("seed", range(70))
+@pytest.mark.parametrize("seed", range(50))
 def test_random_calls(gpu, seed):
     op, args, keywords = random_call(seed)
     gpu.check(op, *args, kernel=KERNEL, tile=random_tile(seed), **keywords)

@@ -57,7 +57,7 @@ def test_every_large_step_without_a_pool_is_taken_and_fits(gpu):
         )
         assert launch.shared_bytes <= gpu.shared_bytes
         assert (
-            math.prod(values(launch, "TILE_H", "TILE_W", "TILE_FILTERS", "STEP_CHANNELS", "STEP_H", "STEP_W")) <= 2700
+            math.prod(values(launch, "TILE_H", "TILE_W", "TILE_FILTERS", "STEP_CHANNELS", "STEP_H", "STEP_W")) <= 2800
         )
 
 

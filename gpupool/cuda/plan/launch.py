@@ -101,6 +101,11 @@ def round_up(value: int, multiple: int) -> int:
     return int(ceil_div(value, multiple) * multiple)
 
 
+def even_part(count: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most `most`, that cover `count`."""
+    return int(ceil_div(count, ceil_div(count, most)))
+
+
 def power_of_two_below(value: int) -> int:
     """The largest power of two that is at most `value`, and at least 1."""
     return 1 << max(value.bit_length() - 1, 0)

@@ -1,26 +1,18 @@
-"""What follows from a tile: the block, its passes, the layout of its shared memory, and the width of each access."""
+"""A block of tiles, and what follows from it: the layout of its shared memory, and the width of each access."""
 
-import bisect
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpupool.cuda.plan.conv_direct.shape import Along, Shape
 from gpupool.cuda.plan.conv_direct.tile import Tile, Unrolled
-from gpupool.cuda.plan.gpu import WARP
-from gpupool.cuda.plan.launch import power_of_two_below, round_up
+from gpupool.cuda.plan.gpu import BANK_ROW_BYTES, bank_clocks
+from gpupool.cuda.plan.launch import round_up
 from gpupool.cuda.plan.steps import C, W
 from gpupool.dtypes import DType, is_float
 from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS
-
-_BANK_BYTES = 128
-# Instructions, against one for a product.
-_CELL_COST, _WEIGHT_COST, _PASS_COST, _BLOCK_COST = 2, 6, 100, 2000
-_SHARED_END_BYTES = 16
-_THREAD_BYTES = 400  # of shared memory, beyond which it and not the registers limits the resident threads
 
 
 class Terms(NamedTuple):
@@ -148,7 +140,7 @@ class Block:
         step, tile = self.shape.step, self.tile
         interleaved = tile.outputs if self.shape.channels_last else 1
         within = math.gcd(step.y.vector_width(C), interleaved, step.group_filters * tile.groups)
-        if self.shape.channels_last and interleaved != step.y.shape[C]:
+        if self.shape.channels_last and (interleaved != step.y.shape[C] or not step.y.is_dense(W, C)):
             return within, False
         width = math.gcd(self.shape.row_vector(step.y, ragged=True), tile.columns * interleaved)
         return width, self.shape.row_vector(step.y) % width != 0
@@ -181,19 +173,16 @@ class Block:
         """Padded so that the threads of a warp read different banks."""
         paddings = [0, 0, 0]
         packed = self.packed_halo()
-        reach = min(_BANK_BYTES // (max(packed.load, packed.copy) * packed.cell.itemsize), 16)
+        reach = min(BANK_ROW_BYTES // (max(packed.load, packed.copy) * packed.cell.itemsize), 16)
         for which, count in enumerate((2 if self.line_channels > 4 else 1, reach, reach if self.samples > 1 else 1)):
             trials = ([*paddings[:which], padding, *paddings[which + 1 :]] for padding in range(max(count, 1)))
-            paddings = min(trials, key=lambda trial: self._read_cycles(self.packed_halo(*trial)))
+            paddings = min(trials, key=lambda trial: self._read_clocks(self.packed_halo(*trial)))
         return self.packed_halo(*paddings)
 
-    def _read_cycles(self, halo: Halo) -> float:
-        """The cycles that shared memory takes to give each thread of the block one element."""
-        access = halo.load * halo.cell.itemsize
-        together = min(_BANK_BYTES // access, WARP)
-        words = [offset * halo.cell.itemsize // max(access, 4) for offset in self._patch_offsets(halo)]
-        phases = (set(words[first : first + together]) for first in range(0, len(words), together))
-        return sum(max(Counter(word % together for word in phase).values()) for phase in phases) / halo.load
+    def _read_clocks(self, halo: Halo) -> float:
+        """That shared memory takes to give each thread of the block one element."""
+        addresses = [offset * halo.cell.itemsize for offset in self._patch_offsets(halo)]
+        return bank_clocks(addresses, halo.load * halo.cell.itemsize) / halo.load
 
     def _patch_offsets(self, halo: Halo) -> Iterator[int]:
         tile = self.tile
@@ -207,75 +196,3 @@ class Block:
                 + column * tile.columns * self.shape.columns.advance * halo.pixel_pitch
                 + lane // tile.filter_lanes * tile.groups * self.terms.channels
             )
-
-
-def choose_block(shape: Shape, tile: Tile, unrolled: Unrolled, most_bytes: int) -> Block:
-    """The cheapest block for a tile, with the longest pass that fits. It may still need more than `most_bytes`."""
-    block = Block(shape, tile, unrolled, Terms(tile.channels, 1, unrolled.rows, unrolled.columns))
-    if not tile.staged:
-        samples = math.gcd(shape.batch, 16) if block.skips_rows else 1
-        return _with_longest_pass(replace(block, samples=samples), min(tile.pass_bytes, most_bytes))
-    blocks = (_with_longest_pass(one, min(tile.pass_bytes, most_bytes)) for one in _arrangements(block))
-    return min(blocks, key=lambda one: (max(one.shared_bytes, most_bytes), _cost(one)))
-
-
-def _arrangements(block: Block) -> Iterator[Block]:
-    shape, tile = block.shape, block.tile
-    room = max(tile.threads // tile.lanes, 1)
-    across, down = ceil_div(shape.columns.nominal, tile.columns), ceil_div(shape.rows.nominal, tile.rows)
-    for columns in _part_sizes(shape.columns, across, room):
-        for rows in _part_sizes(shape.rows, down, room // columns):
-            samples = min(room // (columns * rows), power_of_two_below(shape.batch))
-            whole_planes = (rows, columns) == (down, across)
-            for count in {samples, ceil_div(samples, 2)} if whole_planes else {1}:
-                if whole_planes or 4 * rows * columns >= min(room, down * across):
-                    yield replace(block, samples=count, rows=rows, columns=columns)
-
-
-def _part_sizes(along: Along, tiles: int, most: int) -> Iterable[int]:
-    if along.is_known:
-        return sorted({ceil_div(tiles, ceil_div(tiles, size)) for size in range(1, most + 1)})
-    return [1 << power for power in range(min(tiles, most).bit_length())]
-
-
-def _cost(block: Block) -> float:
-    """Instructions for each term of a plane's results, with those of idle lanes, of copies and of setting out."""
-    shape, tile = block.shape, block.tile
-    terms, threads = math.prod(block.terms), round_up(block.threads, WARP)
-    halo = block.packed_halo()
-    # The ends of a line, or of a part of a pixel, share their sectors with another copy's.
-    partial = block.line_channels < shape.step.x.shape[C] and shape.channels_last and tile.group_lanes == 1
-    pieces = block.halo_columns if partial else 1
-    line = block.halo_columns * block.line_channels + pieces * _SHARED_END_BYTES / shape.step.x.itemsize
-    copies = _CELL_COST * halo.planes * block.halo_rows * line + _WEIGHT_COST * terms * tile.outputs * tile.lanes
-    cost = threads * (tile.sums(shape) * terms + _PASS_COST) + copies + _BLOCK_COST
-    blocks = _blocks(shape.rows, tile.rows * block.rows) * _blocks(shape.columns, tile.columns * block.columns)
-    # Few resident threads hide neither the copies' latency nor their own.
-    starved = 1 + max(block.shared_bytes / block.threads - _THREAD_BYTES, 0) / (4 * _THREAD_BYTES)
-    # Small blocks and short lines of results both break up the accesses to global memory.
-    line_bytes = block.columns * tile.columns * (shape.step.y.strides[W] or 1)
-    scattered = 1 + 6 / block.threads + 6 / abs(line_bytes)
-    return float(cost * blocks * starved * scattered / (block.samples * terms))
-
-
-def _blocks(along: Along, results: int) -> float:
-    """Along an axis. If its size is not known, half of the last block is idle on average."""
-    exact = along.is_known or along.kernel == 1
-    return float(ceil_div(along.nominal, results) if exact else along.nominal / results + 0.5)
-
-
-def _with_longest_pass(block: Block, most_bytes: int) -> Block:
-    """Grows a pass from one step: along the row, then to more rows, planes and channels."""
-    whole = Terms(block.shape.step.group_channels, *(axis.kernel for axis in block.shape.axes))
-    for field in reversed(Terms._fields):
-        unit, total = getattr(block.terms, field), getattr(whole, field)
-        steps = ceil_div(total, unit)
-
-        def grown(count: int, block: Block = block, field: str = field, unit: int = unit, total: int = total) -> Block:
-            return replace(block, terms=block.terms._replace(**{field: min(count * unit, total)}))
-
-        fitting = bisect.bisect_right(range(1, steps + 1), most_bytes, key=lambda count: grown(count).shared_bytes)
-        block = grown(ceil_div(steps, ceil_div(steps, max(fitting, 1))))
-        if fitting < steps:
-            break
-    return block

@@ -3,9 +3,9 @@
 import math
 
 from gpupool.cuda.plan.conv_direct.shape import Shape, widest
-from gpupool.cuda.plan.conv_direct.tile import Tile, even_part, most_sums
+from gpupool.cuda.plan.conv_direct.tile import Tile, most_sums
 from gpupool.cuda.plan.gpu import WARP
-from gpupool.cuda.plan.launch import power_of_two_below
+from gpupool.cuda.plan.launch import even_part, power_of_two_below
 from gpupool.problem import ceil_div
 
 # The products that a load must feed if each thread of a warp is to read a different cache line.
@@ -19,10 +19,16 @@ def wanted_tile(shape: Shape) -> Tile:
     if shape.step.problem.pool:
         return _pooled(shape)
     if shape.rows.nominal == 1:
-        unaligned = shape.row_vector(shape.step.x) < min(widest(shape.step.x), 4)
-        columns = shape.columns.fitted(min(8, most_sums(shape) // filters), exact=True)
-        return Tile(1, columns, filters, staged=unaligned or not shape.has_zero_border)
+        return _single_row(shape, filters)
     return _crowded(shape, filters) if filters <= 2 and shape.is_crowded else _light(shape, filters)
+
+
+def _single_row(shape: Shape, filters: int) -> Tile:
+    """With no second row, the tile is a few vectors wide. More would leave each store a small part of its sectors."""
+    x, y = shape.step.x, shape.step.y
+    columns = min(8, most_sums(shape) // filters, 4 * shape.row_vector(y, ragged=True))
+    staged = shape.row_vector(x) < min(widest(x), 4) or not shape.has_zero_border
+    return Tile(1, shape.columns.fitted(columns, exact=True), filters, staged=staged)
 
 
 def _light(shape: Shape, filters: int) -> Tile:
@@ -30,12 +36,10 @@ def _light(shape: Shape, filters: int) -> Tile:
     have no gaps, and has enough rows to keep about 64 bytes in flight."""
     x, y = shape.step.x, shape.step.y
     reading = max(shape.row_vector(x) // shape.columns.conv.stride, min(shape.row_vector(x), 2))
-    columns = reading if x.nbytes > 2 * y.nbytes else shape.row_vector(y, ragged=True)
+    columns = reading if x.nbytes > 2 * y.nbytes and shape.window < 25 else shape.row_vector(y, ragged=True)
     columns = min(columns, 8 if filters == 1 and shape.window <= 9 else 4)
-    if filters == 1:
-        rows = (32 if x.itemsize < 4 and columns > 1 else 16) // columns // min(shape.rows.conv.stride, 2)
-    else:
-        rows = min(most_sums(shape) // filters, 16) // columns
+    positions = min(most_sums(shape) // filters, 32 if filters == 1 and x.itemsize < 4 and columns > 1 else 16)
+    rows = positions // columns // min(shape.rows.conv.stride, 2)
     misaligned = shape.row_vector(x) == 1 and columns >= 4
     staged = (misaligned or not shape.has_zero_border) and filters * shape.window > 1
     return Tile(shape.rows.fitted(max(rows, 1)), shape.columns.fitted(columns, exact=True), filters, staged=staged)
@@ -44,7 +48,8 @@ def _light(shape: Shape, filters: int) -> Tile:
 def _crowded(shape: Shape, filters: int) -> Tile:
     """Products set the pace, so the tile is large. float64 multiplies slowly enough to hide guarded loads."""
     columns = math.gcd(shape.columns.nominal, 4) if shape.columns.nominal < WARP else 4
-    sums = min(most_sums(shape) // filters, 32 if shape.words == 1 else 24)
+    wanted = (32 if shape.words == 1 else 24) * shape.words // shape.sum_words
+    sums = min(most_sums(shape) // filters, wanted)
     rows = max(sums // columns // min(shape.rows.conv.stride, 2), 1)
     staged = shape.words == 1 or not shape.has_zero_border or shape.row_vector(shape.step.x) == 1
     return Tile(shape.rows.fitted(rows), columns, filters, staged=staged)

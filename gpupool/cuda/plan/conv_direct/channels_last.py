@@ -4,8 +4,9 @@ import math
 from dataclasses import replace
 
 from gpupool.cuda.plan.conv_direct.shape import CROWDED_WINDOW, LARGEST_UNROLLED_WINDOW, Shape, widest
-from gpupool.cuda.plan.conv_direct.tile import Tile, even_part, most_sums
+from gpupool.cuda.plan.conv_direct.tile import Tile, most_sums
 from gpupool.cuda.plan.gpu import WARP
+from gpupool.cuda.plan.launch import even_part
 from gpupool.cuda.plan.steps import C
 from gpupool.problem import ceil_div
 
@@ -22,26 +23,35 @@ def wanted_tile(shape: Shape) -> Tile:
 
 
 def _depthwise(shape: Shape) -> Tile:
-    """Each lane keeps its own weights in registers, so larger windows get fewer channels. Sizes are in sums."""
+    """Filters of one channel each. Sizes are in sums."""
     step = shape.step
-    outputs = max((1 if shape.window >= CROWDED_WINDOW else 4 if shape.window <= 9 else 2) // shape.words, 1)
+    outputs = _depthwise_outputs(shape)
     filters = even_part(step.group_filters, outputs)
     groups = 1
     if filters == step.group_filters:
         groups = math.gcd(outputs // filters, step.x.vector_width(C), step.y.vector_width(C))
     filter_lanes = even_part(ceil_div(step.group_filters, filters), 8)
     lane_bytes = groups * filters * filter_lanes * step.y.itemsize
-    group_lanes = _lanes(
-        step.groups // groups, lane_bytes, WARP // filter_lanes // (2 if shape.window > LARGEST_UNROLLED_WINDOW else 1)
-    )
+    # Fewer lanes leave a block more pixels to spend its weights on, where those are many.
+    most_lanes = WARP // 2 if shape.window * groups > LARGEST_UNROLLED_WINDOW else WARP
+    group_lanes = _lanes(step.groups // groups, lane_bytes, most_lanes // filter_lanes)
     narrow = group_lanes * lane_bytes < _SECTOR
     rows, columns = _depthwise_sums(shape, groups * filters, narrow)
     if narrow:
         staged = shape.window > 9 or not shape.has_zero_border or (step.x.itemsize < 4 and groups == 1)
     else:
         staged = shape.is_crowded and rows > 1
-    rows, columns = rows // shape.rows.conv.stride, columns // shape.columns.conv.stride
+    rows, columns = ceil_div(rows, shape.rows.conv.stride), ceil_div(columns, shape.columns.conv.stride)
     return Tile(rows, columns, filters, groups, 1, filter_lanes, group_lanes, staged)
+
+
+def _depthwise_outputs(shape: Shape) -> int:
+    """Each lane keeps its own weights in registers, so larger windows get fewer channels."""
+    if shape.window < CROWDED_WINDOW:
+        return (4 if shape.window <= 9 else 2) // shape.words
+    # A pair of 16-bit cells comes in one load. Its weights fit beside four rows of sums, if those tile the plane.
+    pairs = shape.step.x.itemsize == 2 and shape.window <= 49 and shape.sum_words == 1
+    return 2 if pairs and shape.rows.nominal % 4 == 0 and shape.rows.advance == shape.columns.advance == 1 else 1
 
 
 def _depthwise_sums(shape: Shape, outputs: int, narrow: bool) -> tuple[int, int]:
@@ -51,7 +61,9 @@ def _depthwise_sums(shape: Shape, outputs: int, narrow: bool) -> tuple[int, int]
         whole = shape.columns.is_known and shape.columns.nominal <= positions and shape.is_wide
         return 1, shape.columns.nominal if whole else min(positions, 28 if shape.is_crowded else 14)
     if shape.is_crowded:
-        return min(7, positions // 4), 3 if narrow else 7 if shape.window <= 49 and shape.sum_words == 1 else 4
+        return 4 if outputs > 1 else min(
+            7, positions // 4
+        ), 3 if narrow else 7 if shape.window <= 49 and shape.sum_words == 1 else 4
     columns = 1 if narrow else 2 if shape.window <= 9 else 4
     # Sums that outlive one plane's loads leave less room for the next one's.
     tallest = 16 if narrow and outputs == 1 else 4 if shape.axes[0].kernel > 1 else 8
@@ -79,7 +91,8 @@ def _summed(shape: Shape) -> Tile:
         columns = 4 if pixel <= _COLOURS or tile.lanes >= 4 else 1
     else:
         columns = 2 if pixel <= _COLOURS else 1
-    rows = min(positions // columns, 16 // columns, 8)
+    # Few rows of large pixels, so that a halo holds more than a sector of each.
+    rows = min(positions // columns, 16 // columns, 4 if pixel * step.x.itemsize > _SECTOR else 8)
     # A few vectors of whole pixels come as cheaply from the L1 cache; anything else wants a halo.
     cached = whole_pixel and shape.window <= 9 and shape.has_zero_border and shape.row_vector(step.x) > 1
     return replace(tile, rows=rows, columns=columns, staged=not cached and group_lanes == 1)

@@ -70,9 +70,10 @@ class Along:
         if exact or self.nominal <= most or not self.is_known:
             return min(self.nominal, most)
 
-        def rank(size: int) -> tuple[int, int, int]:
+        def rank(size: int) -> tuple[int, float]:
             tiles = ceil_div(self.nominal, size)
-            return tiles * size // 2, tiles % 2, -size
+            twentieths_wasted = 20 * tiles * size // self.nominal
+            return twentieths_wasted, 1.5 * (tiles % 2) - size
 
         return min(range(most // 2 + 1, most + 1), key=rank)
 
@@ -146,11 +147,14 @@ class Shape:
         """Whether a cell is read so often that a halo in shared memory beats guarded loads."""
         return self.window >= CROWDED_WINDOW or self.columns.kernel >= 9
 
-    @property
+    @cached_property
     def is_wide(self) -> bool:
         """Whether a tile had better be one long row, sliding under one row of taps at a time."""
         width = self.columns.kernel
-        return (self.window > LARGEST_UNROLLED_WINDOW and width > 7) or width > (12 if self.rows.nominal == 1 else 48)
+        # A long row converts 16-bit cells less often, but needs whole vectors to store without waste.
+        converts = self.rows.kernel == 1 and self.step.y.itemsize == 2 and self.step.y.vector_width(W) >= 4
+        longest = 12 if self.rows.nominal == 1 or converts else 48
+        return (self.window > LARGEST_UNROLLED_WINDOW and width > 7) or width > longest
 
     @property
     def terms(self) -> int:

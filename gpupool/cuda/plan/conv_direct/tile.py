@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpupool.cuda.plan.conv_direct.shape import Shape
+from gpupool.cuda.plan.launch import even_part
 from gpupool.cuda.plan.steps import C
 from gpupool.dtypes import is_float
 from gpupool.problem import ceil_div
@@ -35,8 +36,8 @@ class Tile:
     filter_lanes: int = 1
     group_lanes: int = 1
     staged: bool = False
-    threads: int = 128  # a staged block may have fewer
-    step_products: int = 2700  # more would outgrow the instruction cache, and the time allowed for a compile
+    threads: int = 128  # roughly, if the block is staged
+    step_products: int = 2800  # more would outgrow the instruction cache, and the time allowed for a compile
     pass_bytes: int = 48 * 1024  # of shared memory, unless one step needs more
 
     @property
@@ -85,17 +86,12 @@ def unrolled_step(shape: Shape, tile: Tile) -> Unrolled | None:
     return next(roomy, fitting[0])
 
 
-def even_part(count: int, most: int) -> int:
-    """The size of the fewest equal parts, of at most `most`, that cover `count`."""
-    return int(ceil_div(count, ceil_div(count, most)))
-
-
 def _parts_of_window(shape: Shape, tile: Tile) -> list[tuple[int, int]]:
     """Best first: the window, a column or some rows of it if the tile's rows share cells, then parts of a row."""
     height, width = shape.rows.kernel, shape.columns.kernel
     shares_rows = shape.rows.sums(tile.rows) > 1
     parts = [(height, width)] if shares_rows or tile.sums(shape) * tile.channels * width <= 256 else []
-    if tile.rows > 2 * tile.columns and 1 < height <= 7:
+    if tile.rows > 2 * tile.columns and 1 < height <= 7 and (shape.channels_last or tile.columns == 1):
         parts.append((height, 1))
     if shares_rows:
         parts += [(even_part(height, most), width) for most in (32, 16, 8, 4)]
@@ -105,17 +101,17 @@ def _parts_of_window(shape: Shape, tile: Tile) -> list[tuple[int, int]]:
 
 
 def _is_bounded(shape: Shape, tile: Tile, rows: int, columns: int) -> bool:
-    patch = shape.rows.span(tile.rows, rows) * shape.columns.span(tile.columns, columns) * tile.patch_channels
+    if (
+        shape.rows.span(tile.rows, rows) * shape.columns.span(tile.columns, columns) * tile.patch_channels
+        > _LARGEST_PATCH
+    ):
+        return False
     # A last, shorter step is unrolled too.
     taps = (rows + shape.rows.kernel % rows) * (columns + shape.columns.kernel % columns)
     products = tile.sums(shape) * tile.channels * taps * (2 if shape.step.problem.interpolate else 1)
-    if taps == 1:
-        return patch <= _LARGEST_PATCH
     loads = 0 if tile.staged else _cells(shape, tile, rows, columns) / _packing(shape, tile)
     weights = rows * columns * tile.channels * tile.outputs
-    return (
-        patch <= _LARGEST_PATCH and products <= tile.step_products and loads <= _MOST_LOADS and weights <= _MOST_WEIGHTS
-    )
+    return taps == 1 or (products <= tile.step_products and loads <= _MOST_LOADS and weights <= _MOST_WEIGHTS)
 
 
 def _repeats(shape: Shape, tile: Tile, rows: int, columns: int) -> bool:

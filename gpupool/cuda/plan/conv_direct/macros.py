@@ -1,0 +1,176 @@
+"""The constants that conv_direct.cu is compiled with, and the sizes that it is given."""
+
+from gpupool.cuda.plan.conv_direct.block import Block, Halo
+from gpupool.cuda.plan.conv_direct.shape import Shape
+from gpupool.cuda.plan.conv_direct.tile import ROOMY_REGISTERS
+from gpupool.cuda.plan.gpu import WARP, Gpu
+from gpupool.cuda.plan.launch import (
+    RUN_TIME,
+    Constants,
+    constants,
+    divider,
+    enumerator,
+    round_up,
+    type_name,
+)
+from gpupool.cuda.plan.steps import C, D, N
+from gpupool.problem import ceil_div
+
+LARGEST_INT = 2**31 - 1
+_PREFETCHED_CELLS = 72
+_SHORT_PRODUCTS, _UNROLLED_PRODUCTS = 256, 1800
+
+
+def kernel_constants(block: Block, halo: Halo | None, shared_bytes: int, gpu: Gpu) -> Constants:
+    known_sizes = (str(value) if fixed else RUN_TIME for value, fixed in size_words(block))
+    return (
+        *constants(KNOWN_SIZES=",".join(known_sizes), INDEX=_index_type(block)),
+        *_problem_constants(block.shape),
+        *_pool_constants(block.shape),
+        *_tile_constants(block),
+        *_access_constants(block, halo),
+        *constants(UNROLL=_unrolled_steps(block), RESIDENT_BLOCKS=_resident_blocks(block, shared_bytes, gpu)),
+    )
+
+
+def size_words(block: Block) -> list[tuple[int, bool]]:
+    """The words of `Sizes` in tile.cuh, and whether each is a constant too."""
+    shape = block.shape
+    x, y, bias = shape.step.x, shape.step.y, shape.step.bias
+    depth, rows, columns = shape.axes
+    flat = rows.is_known or shape.rows_are_samples
+    fixed_channel_step = shape.channels_last or (depth.is_known and flat and columns.is_known)
+    words = [(shape.batch, False), (x.strides[N], False), (y.strides[N], False)]
+    words += [(view.strides[C], fixed_channel_step or view.shape[C] == 1) for view in (x, y)]
+    words += [(bias.steps[0] if bias else 0, True)]
+    for index, axis in enumerate(shape.axes):
+        words += [(count, axis.is_known) for count in (axis.conv.size, axis.conv.out, axis.pool.out)]
+        words += [(axis.before, axis.is_known or axis is columns or axis.kernel == 1)]
+        fixed_step = axis is columns or (columns.is_known and (flat or axis is rows))
+        words += [(view.strides[D + index], fixed_step or view.shape[D + index] == 1) for view in (x, y)]
+    for axis, count in zip(shape.axes, block.counts, strict=True):
+        words += [(word, axis.is_known) for word in divider(count)]
+    return words
+
+
+def _index_type(block: Block) -> str:
+    """32 bits if they hold every offset within a sample, even those of padding and of a last tile's overhang."""
+    shape, tile, step = block.shape, block.tile, block.shape.step
+    overhangs = (1, block.rows * tile.rows * shape.rows.phases, block.columns * tile.columns)
+    reaches = [
+        max(axis.before, axis.conv.size) + axis.span(axis.pool.out + overhang, 1) + 2 * axis.conv.span + 16
+        for axis, overhang in zip(shape.axes, overhangs, strict=True)
+    ]
+    offsets = [
+        2 * view.extent(C) * view.itemsize
+        + sum(reach * max(abs(pitch), 1) for reach, pitch in zip(reaches, view.strides[D:], strict=True))
+        for view in (step.x, step.y)
+    ]
+    return "i32" if max(*offsets, 2 * step.weight.extent(*range(6))) <= LARGEST_INT else "i64"
+
+
+def _problem_constants(shape: Shape) -> Constants:
+    step = shape.step
+    per_axis = {
+        f"{name}_{letter}": value
+        for letter, axis in zip("DHW", shape.axes, strict=True)
+        for name, value in (("KERNEL", axis.kernel), ("STRIDE", axis.conv.stride), ("DILATION", axis.dilation))
+    }
+    weight_axes = ("GROUP", "FILTER", "CHANNEL", "D", "H", "W")
+    return constants(
+        INPUT=type_name(step.x.dtype),
+        OUTPUT=type_name(step.y.dtype),
+        VALUE=type_name(step.accumulator),
+        CHANNELS_LAST=shape.channels_last,
+        GROUPS=step.groups,
+        GROUP_FILTERS=step.group_filters,
+        GROUP_CHANNELS=step.group_channels,
+        BORDER=f"Border::{enumerator('zeros' if shape.has_zero_border else step.problem.border)}",
+        INTERPOLATE=step.problem.interpolate,
+        ROW_PHASES=shape.rows.phases,
+        **per_axis,
+        **{f"WEIGHT_STEP_{name}": pitch for name, pitch in zip(weight_axes, step.weight.steps, strict=True)},
+    )
+
+
+def _pool_constants(shape: Shape) -> Constants:
+    pool = shape.step.problem.pool
+    fields = {"POOL": "kernel", "POOL_STRIDE": "stride", "POOL_BEFORE": "before", "POOL_AFTER": "after"}
+    per_axis = {
+        f"{name}_{letter}": getattr(axis.pool, field)
+        for letter, axis in zip("DHW", shape.axes, strict=True)
+        for name, field in fields.items()
+    }
+    return shape.step.epilogue_constants() + constants(
+        POOL_PADDED=any(axis.pool.is_padded for axis in shape.axes),
+        COUNT_PADDING=bool(pool and pool.count_padding),
+        DIVISOR=(pool and pool.divisor) or 0,
+        **per_axis,
+    )
+
+
+def _tile_constants(block: Block) -> Constants:
+    tile = block.tile
+    return constants(
+        THREADS=block.threads,
+        TILE_H=tile.rows,
+        TILE_W=tile.columns,
+        TILE_FILTERS=tile.filters,
+        TILE_GROUPS=tile.groups,
+        FILTER_LANES=tile.filter_lanes,
+        GROUP_LANES=tile.group_lanes,
+        BLOCK_SAMPLES=block.samples,
+        BLOCK_H=block.rows,
+        BLOCK_W=block.columns,
+        WHOLE_H=block.whole_height,
+        WHOLE_W=block.whole_width,
+        SKIPS_ROWS=block.skips_rows,
+        STEP_CHANNELS=tile.channels,
+        STEP_H=block.unrolled.rows,
+        STEP_W=block.unrolled.columns,
+        BY_TAP=block.unrolled.by_tap,
+        PASS_CHANNELS=block.terms.channels,
+        PASS_D=block.terms.depth,
+        PASS_H=block.terms.rows,
+        PASS_W=block.terms.columns,
+        WEIGHT_BYTES=block.weight_bytes,
+    )
+
+
+def _access_constants(block: Block, halo: Halo | None) -> Constants:
+    store, ragged = block.store()
+    stores = constants(STORE=store, RAGGED_STORES=ragged, STAGED=halo is not None)
+    if halo is None:
+        return stores + constants(LOAD=block.global_load())
+    return stores + constants(
+        LOAD=halo.load,
+        CELL=type_name(halo.cell),
+        COPY=halo.copy,
+        CHECKS_COPIES=halo.checks_copies,
+        PIXEL_PITCH=halo.pixel_pitch,
+        ROW_PITCH=halo.row_pitch,
+        PLANE_PITCH=halo.plane_pitch,
+        HALO_BYTES=halo.nbytes,
+    )
+
+
+def _unrolled_steps(block: Block) -> int:
+    """Short steps are unrolled together, so that the loads of one overlap the products of another."""
+    step, shape = block.unrolled, block.shape
+    loops = ceil_div(block.terms.columns, step.columns), ceil_div(block.terms.rows, step.rows), block.steps
+    steps = next((count for count in loops if count > 1), 1)
+    most = min(_UNROLLED_PRODUCTS // shape.sum_words // step.products, 8)
+    if not block.tile.staged:
+        prefetched = _PREFETCHED_CELLS // (step.cells * shape.sum_words * (2 if block.global_load() == 1 else 1))
+        most = min(most, prefetched) if prefetched >= 3 and not block.skips_rows else 1
+    elif steps > most or shape.channels_last:
+        # Shared memory is near, and the compiler would gather the channels of unrolled steps until it spilled.
+        most = min(most, _SHORT_PRODUCTS // step.products)
+    return max(count for count in range(1, max(most, 1) + 1) if steps % count == 0 or steps > 4 * count)
+
+
+def _resident_blocks(block: Block, shared_bytes: int, gpu: Gpu) -> int:
+    """Caps the registers a little above what the tile needs, so that the compiler hoists loads but does not spill."""
+    needed = block.unrolled.registers
+    registers = 80 if needed <= 44 else 96 if needed <= 64 else 128 if needed <= ROOMY_REGISTERS else 168
+    return max(gpu.resident_blocks(round_up(block.threads, WARP), registers, shared_bytes), 1)
