@@ -8,6 +8,7 @@
 
 using Reduce = Reducer<KIND, VALUE, OMIT, LOCATED, Offset>;
 using State = Reduce::State;
+using Column = Several<State, ROWS>;
 static_assert(sizeof(State) <= STATE_BYTES);
 
 // An axis as the box sees it: result r takes `kernel` positions from r - lead.
@@ -74,53 +75,92 @@ DEVICE Value shared_out(Value value, const WindowAxes& axes, Offset d, Offset h,
   }
 }
 
-// The state of row h and column w of the source, over all the slices that reach the strip's.
-DEVICE State through_slices(const INPUT* source, const Strip& strip, const Sizes& sizes, Offset h, Offset w,
-                            bool real) {
+// The strip's rows of results, as far as they come from column w of slice d of the source.
+DEVICE Column reduce_in_slice(const INPUT* source, const Strip& strip, const Sizes& sizes, Offset d, Offset w,
+                              bool real) {
   const WindowAxes& axes = sizes.axes;
-  real &= Down{axes.h}.find_source(h);
-  const auto cell = [&](Offset d) {
-    if (!real) return Reduce::identity();
+  const Down down = {axes.h};
+  const auto get = [&](Offset i) {
+    Offset h = strip.h - down.lead() + i;
+    if (!(down.find_source(h) && real)) return Reduce::identity();
     const VALUE value = convert<VALUE>(source[offset_of(BACKWARD ? sizes.windows : sizes.cells, d, h, w)]);
     return Reduce::of(shared_out(value, axes, d, h, w), (d * axes.h.size() + h) * axes.w.size() + w);
   };
-  if (axes.d.UNIT) return cell(0);
-  State state = Reduce::identity();
-  if constexpr (BACKWARD) {
-    each_window(axes.d, strip.d, [&](Offset d, Run, Offset) { state = Reduce::merge(state, cell(d)); });
-  } else {
-    const Run run = axes.d.window(strip.d);
-    ROLLED for (Offset i = 0; i < run.count; ++i) state = Reduce::merge(state, cell(run.cell + i * axes.d.dilation()));
+  if constexpr (ROWS_SHARE_MIDDLE) {
+    return windows_around<ROWS>(merged(get(ROWS - 1), ROWS, down.kernel(), get), down.kernel(), get);
   }
-  return state;
+  Column column;
+  UNROLLED_FOR(row, ROWS) column[row] = get(row);
+  ROLLED for (Offset i = 1; i < down.kernel(); ++i) {
+    UNROLLED_FOR(row, ROWS) column[row] = Reduce::merge(column[row], get(row + i));
+  }
+  return column;
+}
+
+DEVICE Column no_cells() {
+  Column column;
+  UNROLLED_FOR(row, ROWS) column[row] = Reduce::identity();
+  return column;
+}
+
+DEVICE void merge_into(Column& column, const Column& other) {
+  UNROLLED_FOR(row, ROWS) column[row] = Reduce::merge(column[row], other[row]);
+}
+
+// The same over all slices, for the column at `position` from the start of the strip's first window.
+DEVICE Column reduce_column(const INPUT* source, const Strip& strip, const Sizes& sizes, Offset position, bool wanted) {
+  const auto& depth = sizes.axes.d;
+  const Across across = {sizes.axes.w};
+  Offset w = strip.w - across.lead() + position;
+  const bool real = across.find_source(w) && strip.real && wanted;
+  if (depth.UNIT) return reduce_in_slice(source, strip, sizes, 0, w, real);
+  Column column = no_cells();
+  const auto take = [&](Offset d, auto...) { merge_into(column, reduce_in_slice(source, strip, sizes, d, w, real)); };
+  if constexpr (BACKWARD) {
+    each_window(depth, strip.d, take);
+  } else {
+    const Run run = depth.window(strip.d);
+    ROLLED for (Offset i = 0; i < run.count; ++i) take(run.cell + i * depth.dilation());
+  }
+  return column;
+}
+
+// Calls put(position, column) for the worker's share of the positions from `first` up to `end`.
+template <class Put>
+DEVICE void each_column(const INPUT* source, const Strip& strip, const Sizes& sizes, Offset first, Offset end,
+                        Put put) {
+  constexpr int TOGETHER = PATTERN_H == Pattern::Unit && PATTERN_D == Pattern::Unit ? 16 : 1;  // loads in flight
+  ROLLED for (Offset start = first + strip.worker; start < end; start += TOGETHER * WORKERS) {
+    Column columns[TOGETHER];
+    UNROLLED_FOR(i, TOGETHER)
+      columns[i] = reduce_column(source, strip, sizes, start + i * WORKERS, start + i * WORKERS < end);
+    UNROLLED_FOR(i, TOGETHER) {
+      if (start + i * WORKERS < end) put(start + i * WORKERS, columns[i]);
+    }
+  }
+}
+
+// The window's width in shared memory. If it FOLDS, it is wider than the strip, and the columns that all the strip's
+// windows share are kept as just one for each worker.
+DEVICE int held_kernel(const Sizes& sizes) {
+  return FOLDS ? sizes.columns.value + WORKERS : Across{sizes.axes.w}.kernel();
 }
 
 DEVICE void reduce_columns(State* lines, const INPUT* source, const Strip& strip, const Sizes& sizes) {
-  const Down down = {sizes.axes.h};
-  const Across across = {sizes.axes.w};
-  const int pitch = sizes.pitch;
-  const Offset top = strip.h - down.lead();
-  constexpr int TOGETHER =
-      PATTERN_H == Pattern::Unit && PATTERN_D == Pattern::Unit ? 8 : 1;  // columns, so that enough loads are in flight
-  ROLLED for (int first = strip.worker; first < pitch; first += TOGETHER * WORKERS) {
-    Several<State, ROWS> states[TOGETHER];
-    UNROLLED_FOR(k, TOGETHER) {
-      Offset w = strip.w - across.lead() + first + k * WORKERS;
-      const bool real = across.find_source(w) && strip.real && first + k * WORKERS < pitch;
-      const auto get = [&](Offset i) { return through_slices(source, strip, sizes, top + i, w, real); };
-      if constexpr (ROWS_SHARE_MIDDLE) {
-        states[k] = windows_around<ROWS>(merged(get(ROWS - 1), ROWS, down.kernel(), get), down.kernel(), get);
-      } else {
-        UNROLLED_FOR(row, ROWS) states[k][row] = get(row);
-        ROLLED for (Offset i = 1; i < down.kernel(); ++i) {
-          UNROLLED_FOR(row, ROWS) states[k][row] = Reduce::merge(states[k][row], get(row + i));
-        }
-      }
-    }
-    UNROLLED_FOR(k, TOGETHER)
-      UNROLLED_FOR(row, ROWS) {
-        if (k == 0 || first + k * WORKERS < pitch) lines[(row * pitch + first + k * WORKERS) * LANES] = states[k][row];
-      }
+  const int pitch = sizes.pitch, columns = sizes.columns.value;
+  const auto keep = [&](int at, const Column& column) {
+    UNROLLED_FOR(row, ROWS) lines[(row * pitch + at) * LANES] = column[row];
+  };
+  if constexpr (FOLDS) {
+    const Offset kernel = Across{sizes.axes.w}.kernel(), folded = kernel - held_kernel(sizes);
+    Column shared = no_cells();
+    each_column(source, strip, sizes, 0, pitch + folded, [&](Offset position, const Column& column) {
+      if (position >= columns && position < kernel) return merge_into(shared, column);
+      keep(position < columns ? position : position - folded, column);
+    });
+    keep(columns + strip.worker, shared);
+  } else {
+    each_column(source, strip, sizes, 0, pitch, keep);
   }
 }
 
@@ -185,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (u32 row = first + strip.worker; row < segments) {
       const int segment = sizes.segments.take(row);
       const auto states =
-          reduce_segment(lines, totals, row * (u32(sizes.pitch) / SEGMENT) + segment, Across{sizes.axes.w}.kernel());
+          reduce_segment(lines, totals, row * (u32(sizes.pitch) / SEGMENT) + segment, held_kernel(sizes));
       UNROLLED_FOR(i, SEGMENT) results[(strip.worker * SEGMENT + i) * LANES] = states[i];
     }
     __syncthreads();

@@ -109,3 +109,14 @@ def wide_windows(rng, gradient=False, kinds=("max", "min", "avg", "sum")):
     kernels = {1: (20, 61, 300), 2: (1, 3, 9, 16, 21, 64), 3: (2, 5, 8)}[rank]
     sizes, keywords = sliding(rng, rank, kernels, (1, 1, 1, 2, 3), slack={1: 500, 2: 30, 3: 6}[rank])
     return call(rng, sizes, keywords, gradient, kinds, channels=(1, 1, 2, 3, 5, 8))
+
+
+def check_last_window(gpu, kernel, shape, size, stride):
+    """The last of a huge array's windows, which ends on its last cell. The emulator runs only the last blocks."""
+    x = gpu.xp.zeros(shape, "u1")
+    x[(-1,) * len(shape)] = 9
+    if gpu.name == "emulated":
+        gpu.xp.machine.last_blocks = 2
+    with gpu.forced(kernel):
+        y = (gp.max_pool1d if len(shape) == 3 else gp.max_pool2d)(x, size, stride)
+    assert gp.asnumpy(y[(-1,) * (len(shape) - 1)][-1:]).tolist() == [9]

@@ -1,12 +1,14 @@
 """Plans pool.cu, which takes windows that fit in a thread's registers."""
 
+import math
+
 from gpupool.cuda.plan.launch import Context, Launch
 from gpupool.cuda.plan.pooling import tile as tiles
 from gpupool.cuda.plan.pooling import tiled_launch
 from gpupool.cuda.plan.pooling.job import forward_job
 from gpupool.cuda.plan.steps import PoolStep
 
-_MOST_TAPS_APART = 64  # of windows that share no cells; larger ones are better shared among lanes
+_MOST_NEW_CELLS = 64  # that a window adds to those of its neighbours
 _MOST_READS_OF_A_CELL = 14
 
 
@@ -15,8 +17,10 @@ def plan(step: PoolStep, context: Context) -> list[Launch]:
     tiled_launch.require_regular(job)
     taps = job.problem.taps
     # One window of 64 cells to a plane would put every thread on the same bank of shared memory.
-    most = _MOST_TAPS_APART - (job.axes[2].out == 1)
-    context.prefer(job.overlap > 1 or taps <= most, "lanes should share windows this large")
+    most = _MOST_NEW_CELLS - (job.axes[2].out == 1)
+    new_cells = math.prod(axis.kernel if axis.out == 1 else min(axis.kernel, axis.stride) for axis in job.axes)
+    apart = job.has_narrow_pixels and min(job.axes[2].kernel, job.axes[2].stride) > 16 and job.axes[2].out > 1
+    context.prefer(new_cells <= most and not apart, "several threads should share windows this large")
     tile = context.tile(tiles.choose(job, context.gpu))
     reads = tiles.unrolled(job, tile) / tiles.new_cells(job, tile) / min(job.state_words, 2)
     cheap = reads <= _MOST_READS_OF_A_CELL or taps <= 32

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupool.cuda.plan.gpu import WARP, Gpu
 from gpupool.cuda.plan.launch import Context, Launch, constants, power_of_two_above, power_of_two_below, require
-from gpupool.cuda.plan.pooling.job import Job, forward_job
+from gpupool.cuda.plan.pooling.job import Job, evened, forward_job
 from gpupool.cuda.plan.pooling.units import Units, cut, unit_constants, unit_words
 from gpupool.cuda.plan.pooling.windows import with_long_rows
 from gpupool.cuda.plan.steps import PoolStep
@@ -16,6 +16,7 @@ from gpupool.problem import ceil_div
 _THREADS = 256
 _STATE = np.dtype("V16")  # room for any reducer's state
 _BYTES_IN_FLIGHT = 64  # of a thread
+_MOST_LOADS = 12
 _MOST_LANES = 16
 _MOST_UNITS_OF_A_THREAD = 256  # more would lose digits in one chain of additions
 _MOST_PARTS = 2**16 - 1
@@ -34,9 +35,11 @@ def plan(step: PoolStep, context: Context) -> list[Launch]:
     units = cut(job)
     items = job.axes[0].kernel * job.axes[1].kernel * units.count
     vectors = job.channels // units.channels
-    lanes = ceil_div(vectors, ceil_div(vectors, _MOST_LANES))
-    batch = min(max(_BYTES_IN_FLIGHT // (units.cells * job.cells.itemsize), 1), 8, items)
+    lanes = evened(vectors, _MOST_LANES)
+    batch = min(max(_BYTES_IN_FLIGHT // (units.cells * job.cells.itemsize), 1), _MOST_LOADS, items)
     team = context.tile(_team(job, units, items, lanes, batch, context.gpu))
+    if job.is_small:
+        batch = evened(ceil_div(items, team.members * team.parts), batch)
     lanes = min(lanes, _THREADS // team.members) if team.members > 1 else 1
     groups = ceil_div(vectors, lanes)
     teams = job.windows.size // job.channels * groups

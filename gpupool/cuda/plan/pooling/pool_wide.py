@@ -1,15 +1,17 @@
 """Plans pool_wide.cu, which takes wide windows that overlap much, and the gradients of their sums and averages."""
 
+import functools
+
 from gpupool.cuda.plan.launch import Context, Launch, constants, require, round_up
 from gpupool.cuda.plan.pooling import strips
 from gpupool.cuda.plan.pooling.job import Job, backward_job, forward_job
-from gpupool.cuda.plan.pooling.strips import Design, Room, Strip
+from gpupool.cuda.plan.pooling.strips import Design, Needs, Strip
 from gpupool.cuda.plan.pooling.windows import needs_long_offsets
 from gpupool.cuda.plan.steps import PoolStep, UnpoolStep
 
 _LEAST_OVERLAP = 6  # below which reading each window anew costs less
 _SEGMENTS = (15, 7, 3, 1)
-_SEGMENTS_IN_A_LONG_WINDOW = 4
+_LONG_WINDOW = 60  # from which it pays to total the segments first
 
 
 def plan(step: PoolStep | UnpoolStep, context: Context) -> list[Launch]:
@@ -20,31 +22,37 @@ def plan(step: PoolStep | UnpoolStep, context: Context) -> list[Launch]:
     context.prefer(job.overlap_within_slices >= _LEAST_OVERLAP, "the windows overlap little")
 
     state_bytes = _state_bytes(job)
-    uses_totals = width.kernel >= _SEGMENTS_IN_A_LONG_WINDOW * _SEGMENTS[0]
-
-    def room(strip: Strip) -> Room:
-        pitch = round_up(strip.columns + width.kernel - 1, strip.segment)
-        lines = strip.rows * pitch
-        counts = lines, strip.workers * strip.segment, lines // strip.segment * uses_totals
-        first, second, third = (count * strip.lanes * state_bytes for count in counts)
-        return Room(pitch, (first, second, third))
-
     high, wide = (axis.size if job.backward else (axis.out - 1) * axis.stride + 1 for axis in (height, width))
-    design = Design(high, wide, room)
+    design = Design(high, wide, functools.partial(_needs, job.axes[2].kernel, state_bytes))
     segment = next(length for length in _SEGMENTS if length <= width.kernel)
     tallest = min(max(height.kernel, 8), 128 // state_bytes, 2 * high - 1)
-    strip = strips.choose(job, design, [Strip(2**power, segment) for power in range(tallest.bit_length())], context)
-    require(strip.segment <= width.kernel, "a segment is longer than the window")
+    foldings = (False, True) if width.kernel >= 2 * _LONG_WINDOW else (False,)
+    shapes = [Strip(2**power, segment, folds=folds) for power in range(tallest.bit_length()) for folds in foldings]
+    strip = strips.choose(job, design, shapes, context)
+    require(width.kernel >= (strip.columns if strip.folds else strip.segment), "the strip does not suit the window")
     own = constants(
         BACKWARD=job.backward,
         ROWS=strip.rows,
         ROWS_SHARE_MIDDLE=strip.rows <= height.kernel,
-        USES_TOTALS=uses_totals,
+        USES_TOTALS=width.kernel >= _LONG_WINDOW,
+        FOLDS=strip.folds,
         STRIDED_H=height.stride > 1,
         STRIDED_W=width.stride > 1,
         STATE_BYTES=state_bytes,
     )
     return [strips.launch("pool_wide", job, design, strip, own)]
+
+
+def _needs(kernel: int, state_bytes: int, strip: Strip) -> Needs:
+    held = strip.columns + strip.workers if strip.folds else kernel
+    pitch = round_up(strip.columns + held - 1, strip.segment)
+    totals = strip.rows * pitch // strip.segment if kernel >= _LONG_WINDOW else 0
+    lines, results, totals = (
+        n * strip.lanes * state_bytes for n in (strip.rows * pitch, strip.workers * strip.segment, totals)
+    )
+    registers = 32 + max(strip.rows * (3 + strip.folds), 16) * state_bytes // 4
+    reads = 4 * strip.segment + (held // strip.segment if totals else held)
+    return Needs(pitch, (lines, results, totals), registers, pitch + kernel - held, reads)
 
 
 def _state_bytes(job: Job) -> int:

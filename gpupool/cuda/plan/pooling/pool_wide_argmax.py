@@ -1,11 +1,10 @@
 """Plans pool_wide_argmax.cu, which takes the gradients of extremes whose windows overlap much."""
 
-from gpupool.cuda.plan.launch import Context, Launch, constants, require, round_up
+from gpupool.cuda.plan.launch import Context, Launch, constants, require
 from gpupool.cuda.plan.pooling import strips
-from gpupool.cuda.plan.pooling.job import backward_job
-from gpupool.cuda.plan.pooling.strips import Design, Room, Strip
+from gpupool.cuda.plan.pooling.job import backward_job, evened
+from gpupool.cuda.plan.pooling.strips import Design, Needs, Strip
 from gpupool.cuda.plan.steps import UnpoolStep
-from gpupool.problem import ceil_div
 
 _LEAST_OVERLAP = 6  # below which each cell may as well look at all its windows
 _TALLEST = 64
@@ -19,15 +18,16 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
     context.prefer(job.overlap_within_slices >= _LEAST_OVERLAP, "the windows overlap little")
     sum_bytes = job.value_bytes
 
-    def room(strip: Strip) -> Room:
+    def needs(strip: Strip) -> Needs:
         pitch = min((strip.columns + width.span - 2) // width.stride + 1, width.out) | 1
         cells = strip.rows * strip.lanes
-        return Room(pitch, (cells * pitch * 2 * sum_bytes, round_up(cells * strip.columns * sum_bytes, 16), 0))
+        parts = cells * pitch * 2 * sum_bytes, cells * strip.columns * sum_bytes, 0
+        return Needs(pitch, parts, 64, pitch, 2 * min(strip.segment + width.span, width.size) // width.stride)
 
-    design = Design(height.size, width.size, room)
+    design = Design(height.size, width.size, needs)
     # A thread looks at every window over its segment, so long windows want long segments.
     longest = 63 if width.span > 256 else 15
-    segment = ceil_div(width.size, ceil_div(width.size, longest)) | 1 if job.is_small else longest
-    all_rows = {ceil_div(height.size, ceil_div(height.size, 2**power)) for power in range(_TALLEST.bit_length())}
+    segment = evened(width.size, longest) | 1 if job.has_fixed_size(width) else longest
+    all_rows = {evened(height.size, 2**power) for power in range(_TALLEST.bit_length())}
     strip = strips.choose(job, design, [Strip(rows, segment) for rows in sorted(all_rows)], context)
     return [strips.launch("pool_wide_argmax", job, design, strip, constants(STATE_BYTES=2 * sum_bytes))]

@@ -1,92 +1,117 @@
 """The strips of pool_wide.cu and pool_wide_argmax.cu, and their launch."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gpupool.cuda.plan.gpu import KIB, WARP
-from gpupool.cuda.plan.launch import Constants, Context, Launch, constants, divider, flatten, require, round_up
-from gpupool.cuda.plan.pooling.job import DEPTH, PIXEL, Job
+from gpupool.cuda.plan.gpu import WARP, Gpu
+from gpupool.cuda.plan.launch import (
+    Constants,
+    Context,
+    Launch,
+    constants,
+    divider,
+    flatten,
+    power_of_two_below,
+    require,
+    round_up,
+)
+from gpupool.cuda.plan.pooling.job import DEPTH, PIXEL, Job, evened
 from gpupool.cuda.plan.pooling.windows import window_constants, window_words
 from gpupool.problem import ceil_div
 
-_SHARED_BYTES = 54 * KIB  # so that a multiprocessor holds several blocks, and their phases overlap
 _SECTOR = 32
-_THREADS = 256
+_BLOCK_SIZES = (32, 128, 256, 512)
+_SEGMENT_COUNTS = tuple(first << power for power in range(10) for first in (2, 3))
+_BUSY_THREADS = 1024  # of a multiprocessor, beyond which more hide no more waiting
+_FEW_RESULTS = 2**22
 
 
 @dataclass(frozen=True)
 class Strip:
-    """A block's results: `rows` of `segments` of `segment` columns, for `lanes` channels."""
+    """A block's results: `rows` of `segments` of `segment` columns, for `lanes` channels of `workers` threads each."""
 
     rows: int
     segment: int
     segments: int = 1
     lanes: int = 1
+    workers: int = WARP
+    folds: bool = False  # as `FOLDS` in pool_wide.cu
 
     @property
     def columns(self) -> int:
         return self.segments * self.segment
 
     @property
-    def workers(self) -> int:
-        """Threads for each lane."""
-        return min(round_up(self.rows * self.segments * self.lanes, WARP), _THREADS) // self.lanes
+    def threads(self) -> int:
+        return self.workers * self.lanes
 
 
-class Room(NamedTuple):
-    """The columns of a row in shared memory, and the bytes of each of its parts."""
+class Needs(NamedTuple):
+    """What a strip takes. `pitch` is the columns of a row in shared memory, whose `parts` are in bytes."""
 
     pitch: int
     parts: tuple[int, int, int]
+    registers: int
+    columns_read: int
+    reads_of_a_segment: int
 
 
 class Design(NamedTuple):
-    """What a kernel says of itself: the height and width of its results, and the `room` that a strip takes."""
+    """What a kernel says of itself: the height and width of its results, and what each strip `needs`."""
 
     height: int
     width: int
-    room: Callable[[Strip], Room]
+    needs: Callable[[Strip], Needs]
 
 
 def choose(job: Job, design: Design, shapes: Sequence[Strip], context: Context) -> Strip:
-    """The strip, made from one of `shapes`, that moves the fewest sectors for each result."""
-    most = context.gpu.shared_bytes
-    candidates = [
-        strip
-        for room in (_SHARED_BYTES, 2 * _SHARED_BYTES, most)
-        for strip in _widest(job, design, shapes, min(room, most))
-    ]
-    require(candidates, "a window's row does not fit in shared memory")
-    strip = context.tile(min(candidates, key=lambda strip: _cost(job, design, strip, context)))
-    require(sum(design.room(strip).parts) <= most, "the strip does not fit in shared memory")
+    """The strip, made from one of `shapes`, whose blocks take the fewest steps."""
+    typical = design._replace(height=_typical(job, 1, design.height), width=_typical(job, 2, design.width))
+    fitting = [strip for strip in _candidates(job, typical, shapes) if _resident_blocks(design, strip, context.gpu)]
+    require(fitting, "a window's row does not fit in shared memory")
+    strip = min(fitting, key=lambda strip: _cost(job, typical, strip, context.gpu))
+    strip = context.tile(replace(strip, segments=evened(ceil_div(design.width, strip.segment), strip.segments)))
+    require(_resident_blocks(design, strip, context.gpu), "the strip does not fit in shared memory")
     return strip
 
 
-def _widest(job: Job, design: Design, shapes: Sequence[Strip], shared_bytes: int) -> Iterator[Strip]:
-    """For each shape and number of lanes, the equal strips that cover a row in the fewest blocks, and narrower ones."""
-    all_lanes = {ceil_div(job.channels, ceil_div(job.channels, 2**power)) for power in range(6)}
-    for strip in (replace(shape, lanes=lanes) for shape in shapes for lanes in sorted(all_lanes)):
-        needed = ceil_div(design.width, strip.segment)
-        fitting = 0
-        for bit in reversed(range(16)):
-            if sum(design.room(replace(strip, segments=fitting + 2**bit)).parts) <= shared_bytes:
-                fitting += 2**bit
-        for most in {fitting, fitting // 4} - {0}:
-            yield replace(strip, segments=ceil_div(needed, ceil_div(needed, most)))
+def _typical(job: Job, axis: int, length: int) -> int:
+    """Long axes stand for a class of lengths, so that planes of many sizes share a kernel."""
+    if job.has_fixed_size(job.axes[axis]):
+        return length
+    side = 512 if job.cells.size < _FEW_RESULTS else 4096
+    return side if job.axes[1].size > 1 else max(side, power_of_two_below(length))
 
 
-def _cost(job: Job, design: Design, strip: Strip, context: Context) -> float:
-    room = design.room(strip)
-    blocks = _block_count(job, design, strip)
-    reads = blocks * (strip.rows + job.axes[1].kernel - 1) * room.pitch + 2 * blocks * strip.rows * strip.columns
-    run = strip.lanes * job.source.itemsize
-    sectors = strip.lanes if strip.lanes == job.channels else max(strip.lanes, strip.lanes * _SECTOR / run)
-    threads = strip.workers * strip.lanes
-    resident = context.gpu.resident_blocks(threads, 64, sum(room.parts))
-    busy = min(blocks / context.gpu.multiprocessors, resident) * threads
-    return float(reads * sectors / min(busy, 768) ** 0.5)
+def _candidates(job: Job, design: Design, shapes: Sequence[Strip]) -> Iterator[Strip]:
+    all_lanes = sorted({evened(job.channels, 2**power) for power in range(6)})
+    for shape, lanes, threads in itertools.product(shapes, all_lanes[-4:], _BLOCK_SIZES):
+        needed = ceil_div(design.width, shape.segment)
+        for segments in sorted({evened(needed, most) for most in (1, *_SEGMENT_COUNTS)}):
+            strip = replace(shape, segments=segments, lanes=lanes, workers=threads // lanes)
+            if not strip.folds or strip.columns + strip.workers < job.axes[2].kernel:
+                yield strip
+
+
+def _resident_blocks(design: Design, strip: Strip, gpu: Gpu) -> int:
+    needs = design.needs(strip)
+    return gpu.resident_blocks(round_up(strip.threads, WARP), needs.registers, sum(needs.parts))
+
+
+def _cost(job: Job, design: Design, strip: Strip, gpu: Gpu) -> float:
+    """In steps of a thread, idle ones included: a read of global memory is one, and one of shared memory a third."""
+    needs, blocks = design.needs(strip), _block_count(job, design, strip)
+    sectors = 1 if strip.lanes == job.channels else max(_SECTOR / (strip.lanes * job.source.itemsize), 1)
+    down = round_up(needs.columns_read, strip.workers) * (strip.rows + job.axes[1].kernel - 1)
+    across = round_up(strip.rows * strip.segments, strip.workers) * needs.reads_of_a_segment / 3
+    steps = (down + 3 * strip.rows * strip.columns) * sectors + across + 16 * strip.workers
+    # A lone block leaves its multiprocessor idle at each barrier.
+    together = min(blocks / gpu.multiprocessors, _resident_blocks(design, strip, gpu))
+    busy = min(together * strip.threads * (1 if together >= 2 else 0.7), _BUSY_THREADS)
+    return float(blocks * steps * strip.lanes / busy**0.7)
 
 
 def _grid(job: Job, design: Design, strip: Strip) -> list[int]:
@@ -101,18 +126,19 @@ def _block_count(job: Job, design: Design, strip: Strip) -> int:
 
 
 def launch(name: str, job: Job, design: Design, strip: Strip, own: Constants) -> Launch:
-    blocks, (pitch, parts) = _block_count(job, design, strip), design.room(strip)
+    blocks, (pitch, parts, *_) = _block_count(job, design, strip), design.needs(strip)
     require(blocks < 2**31, "there are too many strips")
-    threads = strip.workers * strip.lanes
     names = ("CELLS_STEP_C", "WINDOWS_STEP_C", "ARGMAX_STEP_C")
     steps = {name: view.steps[PIXEL] if view else 0 for name, view in zip(names, job.arrays, strict=True)}
     divided = (*_grid(job, design, strip)[:-1], strip.segments, strip.columns, *job.problem.sizes[1:])
     return Launch(
         f"{name}.cu",
         name,
-        window_constants(job) + constants(THREADS=threads, LANES=strip.lanes, SEGMENT=strip.segment, **steps) + own,
+        window_constants(job)
+        + constants(THREADS=strip.threads, LANES=strip.lanes, SEGMENT=strip.segment, **steps)
+        + own,
         (blocks,),
-        threads,
+        strip.threads,
         (job.source, job.target, job.indices),
         flatten(
             window_words(job),

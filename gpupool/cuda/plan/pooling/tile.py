@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from gpupool.cuda.plan.gpu import WARP, Gpu
 from gpupool.cuda.plan.launch import power_of_two_above, power_of_two_below
-from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, row_alignment
+from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, evened, row_alignment
 from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS
 
@@ -15,7 +15,7 @@ _CACHE_LINE = 128
 _THREAD_BYTES = 32  # in flight for each thread, which keeps the memory busy
 _LONGEST_SIDE = 32
 _WIDE_OVERLAP = 6  # from which L1 no longer serves the halo fast enough
-MOST_UNROLLED = 1400  # cells of a tile, which bounds the time to compile
+MOST_UNROLLED = 1024  # cells of a tile, which bounds the time to compile
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,11 @@ def _count(job: Job, axis: Axis) -> int:
 def _evened(job: Job, axis: Axis, side: int) -> int:
     """The shortest side that needs no more tiles, where the size is a constant."""
     count = _count(job, axis)
-    return int(ceil_div(count, ceil_div(count, side))) if job.is_small or count == 1 else side
+    return evened(count, side) if job.has_fixed_size(axis) else side
+
+
+def _is_wide(job: Job) -> bool:
+    return max(map(_overlap, job.axes)) >= _WIDE_OVERLAP
 
 
 def _is_line(job: Job) -> bool:
@@ -179,10 +183,18 @@ def _repays_staging(job: Job) -> bool:
     chunk_bytes = _chunk(job) * job.cells.itemsize
     unaligned, sliding = chunk_bytes < 8, width.stride == 1
     writes_much = sliding or job.backward
+    # Neighbouring threads would each store several narrow pieces.
+    store_bytes = job.target.vector_width(WIDTH, PIXEL) * job.target.itemsize
+    in_pieces = (
+        store_bytes < chunk_bytes
+        if writes_much
+        else job.target.itemsize == 1 and store_bytes < _WORD <= chunk_bytes // 2
+    )
     odd_step = bool((step := width.stride * job.channels) & (step - 1))
     return (
-        max(map(_overlap, job.axes)) >= _WIDE_OVERLAP
+        _is_wide(job)
         or chunk_bytes < _WORD
+        or in_pieces
         or (unaligned and (writes_much or _is_line(job) or _is_narrow(job)))
         or (writes_much and (odd_step or (sliding and _is_narrow(job))))
     )
@@ -198,13 +210,15 @@ def _staged(job: Job) -> Tile:
     wanted = 3 if _overlap(width) else 1
     if _is_line(job):
         wanted = max(min(_overlap(width), _LONGEST_SIDE - 4), ceil_div(48, step * job.cells.itemsize))
-    columns = min(unit * (ceil_div(wanted, unit) | 1), _count(job, width) if job.is_small else _LONGEST_SIDE)
-    rows = _side(height, 2)
-    if job.is_small and _count(job, height) <= 1.25 * rows:
+    columns = min(
+        unit * (ceil_div(wanted, unit) | 1), _count(job, width) if job.has_fixed_size(width) else _LONGEST_SIDE
+    )
+    rows = _side(height, 1 if _is_wide(job) else 2)
+    if job.has_fixed_size(height) and _count(job, height) <= 1.25 * rows:
         rows = _count(job, height)
     tile = Tile(_side(depth), rows, columns, channels)
     if not _is_line(job):
-        tile = _filled(job, tile, 48)
+        tile = _filled(job, tile, 48 if job.cells.itemsize >= _WORD else 96)
     written = tile.width * (step if job.backward else channels)
     one_store = channels == job.channels and job.target.vector_width(WIDTH, PIXEL) % written == 0
     if job.indices and not job.backward:
@@ -222,7 +236,7 @@ def _fits(job: Job, tile: Tile) -> bool:
     sliding = row * (height.kernel if tile.height > 1 and _overlap(height) else 1)
     if depth.kernel > 1:
         sliding = max(sliding, row * tile.height * (depth.kernel if tile.depth > 1 else 1))
-    wide = max(map(_overlap, job.axes)) >= _WIDE_OVERLAP
+    wide = _is_wide(job) and tile.is_staged
     if job.backward:
         live = new_cells(job, tile) * job.state_words <= 64
     else:

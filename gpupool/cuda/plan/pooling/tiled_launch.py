@@ -16,6 +16,7 @@ from gpupool.cuda.plan.pooling.job import (
     WIDTH,
     Job,
     chunks_end_with_rows,
+    evened,
     pixel_constants,
     row_alignment,
 )
@@ -58,23 +59,18 @@ class _Tiling:
         if not self.tile.is_staged:
             return _Box()
         room = max(self.tile.threads // self.lanes, 1)
-        deep, high, wide = self.counts
-        if not self.job.is_small:
-            alone = high == 1 and self.job.cells.shape[SAMPLES] < room // WARP
-            width = min(room if alone else max(WARP // self.lanes, 8), room)
-            return _Box(height=room // width, width=width) if high > 1 else _Box(room // width, width=width)
+        stacks = math.prod(self.counts[:2]) > 1 or self.job.cells.shape[SAMPLES] >= room // WARP
+        limits = (room, room, max(WARP // self.lanes, 8) if stacks else room)  # of the axes whose size may change
         sides = []
-        for count in (wide, high, deep):
-            sides.append(ceil_div(count, ceil_div(count, room)))
-            room = room // count if count <= room else 1
-        return _Box(max(room, 1), *reversed(sides))
-
-    def is_known(self, axis: Axis) -> bool:
-        return self.job.is_small or axis == Axis()
+        for axis, count, limit in reversed(list(zip(self.job.axes, self.counts, limits, strict=True))):
+            fixed = self.job.has_fixed_size(axis)
+            sides.append(evened(count, room) if fixed else min(limit, room))
+            room = 1 if fixed and count > room else room // sides[-1]
+        return _Box(room, *reversed(sides))
 
     def is_padded(self, axis: Axis) -> bool:
         """Large planes do not get a kernel for each set of axes that a last window overhangs."""
-        return axis.is_padded if self.is_known(axis) else any(other.is_padded for other in self.job.axes)
+        return axis.is_padded if self.job.has_fixed_size(axis) else any(other.is_padded for other in self.job.axes)
 
     def reached(self, position: int, scaled: bool = False) -> list[int]:
         """What a tile, or if `scaled` a box, touches along each axis of the array at `position` of the job's."""
@@ -108,7 +104,7 @@ class _Tiling:
         if self.job.is_small or chunk == most:
             return chunk
         # Large planes share a few classes of alignment.
-        return min(chunk, 4 // view.itemsize) if position == 0 and chunk * view.itemsize >= 4 > view.itemsize else 1
+        return min(chunk, 4 // view.itemsize) if chunk * view.itemsize >= 4 > view.itemsize else 1
 
     def is_flat(self, position: int, view: View) -> bool:
         """Whether a box's part of the array is one run of whole rows."""
@@ -162,8 +158,8 @@ class _Tiling:
             "DILATION": axis.dilation,
             "BEFORE": axis.before,
             "PADDED": self.is_padded(axis),
-            "SIZE": axis.size if self.is_known(axis) else RUN_TIME,
-            "OUT": axis.out if self.is_known(axis) else RUN_TIME,
+            "SIZE": axis.size if self.job.has_fixed_size(axis) else RUN_TIME,
+            "OUT": axis.out if self.job.has_fixed_size(axis) else RUN_TIME,
             "TILE": self.tile.sides[index],
             "BOX": self.box[1 + index],
         }

@@ -10,6 +10,7 @@ from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
 _MOST_CELLS = 48  # of a unit
+_SHORT_RUN = 8  # pixels, which do not repay the masks at their ends
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ def cut(job: Job) -> Units:
         widest = WIDEST_ACCESS // cells.itemsize
         channels = math.gcd(job.channels, min(widest, 4) if job.indices and not job.backward else widest)
         return Units(channels, 1, _pixel_chunk(cells, channels), False, run)
+    pixel_by_pixel = Units(job.channels, 1, _pixel_chunk(cells, job.channels), False, run)
     if not cells.is_dense(WIDTH, PIXEL) or (axis.dilation > 1 and not job.backward):
-        return Units(job.channels, 1, _pixel_chunk(cells, job.channels), False, run)
+        return pixel_by_pixel
 
     chunk = min(WIDEST_ACCESS // cells.itemsize, power_of_two_below(run * job.channels))
     # Some pixel of every row must start on a chunk's boundary.
@@ -46,6 +48,8 @@ def cut(job: Job) -> Units:
     pixels = chunk // math.gcd(chunk, job.channels)
     starts_align = job.backward or pattern(axis) == "Whole" or (pattern(axis) == "Inside" and axis.stride % pixels == 0)
     shifted = pixels > 1 and not (starts_align and grain % chunk == 0 and run % pixels == 0)
+    if shifted and run < _SHORT_RUN:
+        return pixel_by_pixel
     return Units(job.channels, pixels, chunk, shifted, ceil_div(run + shifted * (pixels - 1), pixels))
 
 
