@@ -43,6 +43,7 @@ DEVICE void read_row(const INPUT* first, Sum (&cells)[COUNT]) {
 }
 
 // Goes by row of x, so that each is read once and only a window's height of dy is alive.
+template <bool WHOLE>
 DEVICE void multiply_patch(Sums& sums, Staged patch) {
   Sum gradients[PATCH_ROWS][OWN_FILTERS][PATCH_COLUMNS];
   unrolled<HALO_ROWS>([&](auto x_row) {
@@ -60,8 +61,8 @@ DEVICE void multiply_patch(Sums& sums, Staged patch) {
       constexpr int top = decltype(x_row)::VALUE - h * ROW_DILATION, row = top / ROW_STRIDE;
       if constexpr (top >= 0 && top % ROW_STRIDE == 0 && row < PATCH_ROWS) {
         UNROLLED_FOR(column, PATCH_COLUMNS) {
-          const bool real = (!RAGGED_ROWS || row == 0 || row < patch.rows) &
-                            (!RAGGED_COLUMNS || column == 0 || column < patch.columns);
+          const bool real = (WHOLE || !RAGGED_ROWS || row == 0 || row < patch.rows) &
+                            (WHOLE || !RAGGED_COLUMNS || column == 0 || column < patch.columns);
           UNROLLED_FOR(i, OWN_FILTERS * OWN_CHANNELS * TAPS_W) {
             const int w = i % TAPS_W, c = i / TAPS_W % OWN_CHANNELS, f = i / TAPS_W / OWN_CHANNELS;
             const Sum cell = cells[c][XBox::SKIP + column * COLUMN_STRIDE + w * COLUMN_DILATION];
@@ -75,8 +76,14 @@ DEVICE void multiply_patch(Sums& sums, Staged patch) {
 
 DEVICE void multiply_passes(Sums& sums, Staged patch) {
   constexpr int WIDTH = COLUMN_LANES * PATCH_COLUMNS;
+  // In a small plane most warps have a ragged patch, and would run both forms.
+  constexpr bool FEW_RAGGED = (RAGGED_ROWS || RAGGED_COLUMNS) && DyBox::WIDTH == RUN_TIME;
   ROLLED for (int pass = 0; pass < PASSES && patch.rows > 0 && patch.columns > 0; ++pass) {
-    multiply_patch(sums, patch);
+    if (FEW_RAGGED && patch.rows >= PATCH_ROWS && patch.columns >= PATCH_COLUMNS) {
+      multiply_patch<true>(sums, patch);
+    } else {
+      multiply_patch<false>(sums, patch);
+    }
     patch.x += column_offset<XBox>(WIDTH * COLUMN_STRIDE);
     patch.dy += column_offset<DyBox>(WIDTH);
     patch.columns -= WIDTH;

@@ -10,6 +10,12 @@ DEVICE float from_f16(u16 bits) {
   return value;
 }
 
+// The exception: it rounds toward zero, so a finite product never becomes Inf.
+DEVICE float multiply_toward_zero(float a, float b) {
+  asm("mul.rz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 DEVICE u16 to_f16(float value) {
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));

@@ -82,7 +82,9 @@ class Fetch {
   using Rows = Share<Box::ROWS, Box::ROW_LANES, 1, Box::ROW_GAP, Box::BORDER>;
   using Columns =
       Share<Box::COLUMNS * COLUMN_CELLS, Box::COLUMN_LANES, PIXELS ? 1 : Box::UNIT, Box::COLUMN_GAP, Box::BORDER>;
-  using Unit = Vector<Element, Box::UNIT>;
+  static constexpr int BYTES = Box::UNIT * sizeof(Element);
+  using Unit = Bits<BYTES>;
+  using Held = Either<BYTES == 2, u32, Unit>;
 
   static constexpr int LANES = Box::IMAGE_LANES * Box::CHANNEL_LANES * Box::ROW_LANES * Box::COLUMN_LANES;
   static constexpr int COPIES = Images::STEPS * Channels::STEPS * Rows::STEPS * Columns::STEPS;
@@ -102,21 +104,25 @@ class Fetch {
   // Starts one part of the copies and calls work(). Copies that cannot be asynchronous wait in registers meanwhile.
   template <class Work>
   DEVICE void during(int part, Work work) const {
-    const int first = part * PART_COPIES;
-    Unit held[PART_COPIES];
-    UNROLLED_FOR(i, PART_COPIES) {
-      if (first + i >= COPIES) continue;
-      const Index step = steps_of(first + i);
-      if constexpr (Box::ASYNCHRONOUS) {
-        ptx::cp_async_if<Unit::BYTES>(wanted(step), target(step), source(step), real(step));
-      } else {
-        held[i] = wanted(step) && real(step) ? Unit::load(source(step)) : Unit::zeros();
+    const int first = part * PART_COPIES, count = COPIES - first;
+
+    if constexpr (Box::ASYNCHRONOUS) {
+      UNROLLED_FOR(i, PART_COPIES) {
+        const Index step = steps_of(first + i);
+        if (i < count) ptx::cp_async_if<BYTES>(wanted(step), target(step), source(step), real(step));
       }
-    }
-    work();
-    UNROLLED_FOR(i, Box::ASYNCHRONOUS ? 0 : PART_COPIES) {
-      const Index step = steps_of(first + i);
-      if (first + i < COPIES && wanted(step)) held[i].store(target(step));
+      work();
+    } else {
+      Held held[PART_COPIES];
+      UNROLLED_FOR(i, PART_COPIES) {
+        const Index step = steps_of(first + i);
+        if (i < count) held[i] = load_if(wanted(step) & real(step), source(step));
+      }
+      work();
+      UNROLLED_FOR(i, PART_COPIES) {
+        const Index step = steps_of(first + i);
+        if (i < count && wanted(step)) *reinterpret_cast<Unit*>(target(step)) = Unit(held[i]);
+      }
     }
   }
 
@@ -175,6 +181,15 @@ class Fetch {
   DEVICE const Element* source(Index step) const {
     return first_source + steps.offset({images.further(step.image), channels.further(step.channel), 0,
                                         rows.further(step.row), columns.further(step.column)});
+  }
+
+  DEVICE static Held load_if(bool wanted, const Element* from) {
+    const Unit* unit = reinterpret_cast<const Unit*>(from);
+    if constexpr (BYTES == 2) {
+      return ptx::load_widened_if(wanted, unit);
+    } else {
+      return wanted ? *unit : Unit{};
+    }
   }
 
   DEVICE static int run_offset(int column) { return PIXELS ? column_offset<Box>(column) : column; }

@@ -14,6 +14,13 @@ constexpr int WARP = 32, OCTET = 8, SPOTS = 8 * Encoding::WORD_CELLS;
 static_assert(is_same<INPUT, Encoding::Element>);
 static_assert(DyBox::COLUMNS % SPOTS == 0 || (SPOTS % DyBox::COLUMNS == 0 && DyBox::COLUMNS % 2 == 0));
 
+// The tensor cores drop the low bits of a TF32 operand. Growing it by that loss on average costs one instruction where
+// rounding costs five, and is as free of bias. It keeps exact values, Inf and NaN.
+DEVICE u32 nudged_for_tf32(float value) {
+  constexpr float MEAN_LOSS = 0x1p-11f * 0.7213f;  // half a last place, over mantissas that are even in logarithm
+  return __float_as_uint(ptx::multiply_toward_zero(value, 1 + MEAN_LOSS));
+}
+
 // The first spot in each of a lane's two registers. A lane takes neighbours, so that adjacent taps share cells.
 DEVICE constexpr int spot_of(int half) { return Encoding::HALVES ? 8 * half : half; }
 DEVICE int own_spot() { return threadIdx.x % 4 * 2; }
@@ -84,6 +91,8 @@ class Gather {
       const u32 word = bits[i / 2][i % 2] & (IS_DY ? ~0u : mask.keep[i % 2]);
       if constexpr (Encoding::HALVES) {
         words[i / 2][i % 2] = {word, 0};
+      } else if constexpr (MATH == Math::TF32) {
+        words[i / 2][i % 2] = {nudged_for_tf32(__uint_as_float(word)), 0};
       } else {
         words[i / 2][i % 2] = Encoding::encode<IS_DY>([&](int) { return __uint_as_float(word); });
       }

@@ -6,13 +6,25 @@ See weight_grad/stream.cuh.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 from gpupool import dtypes
 from gpupool.cuda.plan.gpu import REGISTERS, WARP, Gpu
-from gpupool.cuda.plan.launch import LARGEST_GRID, Constants, Launch, constants, flatten, require, round_up, type_name
+from gpupool.cuda.plan.launch import (
+    LARGEST_GRID,
+    Constants,
+    Launch,
+    Tile,
+    constants,
+    flatten,
+    require,
+    round_up,
+    type_name,
+)
 from gpupool.cuda.plan.steps import C, D, H, N, W, WeightGradientStep, lies_channels_last
 from gpupool.cuda.plan.weight_grad.box import Box, Reach, Reading, Sides, Source, box_of
 from gpupool.problem import Axis, ceil_div
@@ -32,8 +44,11 @@ _NOMINAL_BATCH = 64
 _NOMINAL_POSITIONS = 2**14, 2**22
 _SMALL_BATCH = 8
 _LARGEST_INDEX = 2**30
+_LONGEST_TILE = 2**16
 _MOST_WARPS = 16  # more than hide the latency of arithmetic
 _MOST_STAGES = 4
+_MOST_COPIES = 80  # of a thread for one tile, which are unrolled
+_FILLING_TILES = 0.5  # the first copies overlap no work
 _COPY_INSTRUCTIONS = 5
 _TILE_INSTRUCTIONS = 70
 
@@ -51,9 +66,13 @@ class Outline(NamedTuple):
     fixed: bool  # whether the plane's size is a constant
 
 
-def merged(step: WeightGradientStep) -> WeightGradientStep:
+def _is_pointwise(step: WeightGradientStep) -> bool:
+    return all(axis.is_identity for axis in step.problem.axes)
+
+
+def _merged(step: WeightGradientStep) -> WeightGradientStep:
     """A pointwise step with its positions along one axis, as far as they lie evenly in both arrays."""
-    if not all(axis.is_identity for axis in step.problem.axes):
+    if not _is_pointwise(step):
         return step
     x, dy = step.x, step.dy
     for axis in (H, D, N) if step.channels_last else (H, D):
@@ -78,9 +97,11 @@ def prepare(step: WeightGradientStep, gpu: Gpu) -> tuple[WeightGradientStep, Out
     summed = dtypes.accumulator(step.x.dtype, step.dw.dtype)
     require(dtypes.is_float(step.x.dtype) and summed.itemsize == max(step.x.itemsize, 4), "it sums in x's precision")
     fixed, batch = max(step.x.shape[H:]) <= _LARGEST_FIXED_SIDE, step.x.shape[N]
-    step = merged(step)
-    fixed &= step.x.shape[N] == batch and not (step.channels_last and step.problem.axes[-1].is_identity)
-    lengths = [max(axis.size, axis.reach + axis.before, axis.stride) for axis in step.problem.axes]
+    step = _merged(step)
+    fixed &= step.x.shape[N] == batch and not (step.channels_last and _is_pointwise(step))
+    lengths = [
+        max(axis.reach + axis.before, _LONGEST_TILE * max(axis.stride, axis.dilation)) for axis in step.problem.axes
+    ]
     require(max(*lengths, *step.x.shape, *step.dy.shape) < _LARGEST_INDEX, "an axis is too long for 32-bit indices")
     axes = step.problem.axes if fixed else tuple(map(_nominal, step.problem.axes))
     border = step.problem.border if any(axis.is_padded for axis in step.problem.axes) else "zeros"
@@ -104,6 +125,7 @@ def _source(view: View, channels_last: bool, height: int, width: int, border: st
     if lies_channels_last(view) is not None or view.shape[C] == 1:
         channels_last = bool(lies_channels_last(view))
     row_unit = view.vector_width(W, C) if channels_last else view.vector_width(W)
+    row_unit = row_unit if view.shape[W] * view.shape[C] < _LARGEST_INDEX or not channels_last else 1
     channel_unit = view.vector_width(C) if channels_last else 1
     return Source(channels_last, view.shape[C], height, width, view.itemsize, channel_unit, row_unit, border)
 
@@ -247,7 +269,7 @@ class Stream:
             blocks = ceil_div(self.parts * splits, processors)
             resident = min(blocks, self.blocks)
             rounds[resident] = rounds.get(resident) or self.round_clocks(resident)
-            wave = ceil_div(tiles, splits) * rounds[resident] + LAUNCH_CLOCKS
+            wave = (ceil_div(tiles, splits) + _FILLING_TILES) * rounds[resident] + LAUNCH_CLOCKS
             return float(ceil_div(blocks, self.blocks) * wave + splits * split_clocks)
 
         slots, fewest = processors * self.blocks, ceil_div(tiles, self.work.tiles_a_sum)
@@ -256,7 +278,8 @@ class Stream:
         return min((clocks(splits), splits) for splits in {min(max(n // self.parts, fewest), tiles) for n in counts})
 
     def nominal_clocks(self) -> float:
-        return self.schedule(self.outline.batch, self.outline.axes)[0] if self.blocks else math.inf
+        fits = self.blocks and self.x.copies + self.dy.copies <= _MOST_COPIES
+        return self.schedule(self.outline.batch, self.outline.axes)[0] if fits else math.inf
 
     def launch(
         self, name: str, own: Constants, step: WeightGradientStep, partials: View, patch: tuple[int, int], summary: str
@@ -319,6 +342,12 @@ class Stream:
             unaligned = min(self.x.unit_bytes, self.dy.unit_bytes) < WIDEST_ACCESS
             rows = columns = rows or columns or unaligned
         return constants(RAGGED_ROWS=rows, RAGGED_COLUMNS=columns)
+
+
+def quickest(tiles: Iterable[Tile], stream_of: Callable[[Tile], Stream]) -> Tile | None:
+    """None if no tile fits."""
+    clocks, tile = min(((stream_of(t).nominal_clocks(), t) for t in tiles), key=itemgetter(0), default=(math.inf, None))
+    return tile if clocks < math.inf else None
 
 
 def even_splits(length: int, most: int) -> int:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from gpupool.cuda.plan.gpu import WARP
@@ -20,6 +20,7 @@ from gpupool.cuda.plan.weight_grad.stream import (
     column_gap,
     even_splits,
     prepare,
+    quickest,
     window_gap,
 )
 from gpupool.problem import ceil_div
@@ -27,7 +28,6 @@ from gpupool.views import WIDEST_ACCESS
 
 _MOST_SUMS = {4: 64, 8: 36}  # of a thread, by their size
 _MOST_PRODUCTS = 1600  # of a patch, which is unrolled
-_MOST_COPIES = 64  # likewise
 _WIDEST_SPAN = 40
 _LONGEST_SUM = 4096  # float32 terms in one chain of additions
 _THREADS = range(64, 257)
@@ -200,29 +200,27 @@ def _copy_registers(outline: Outline, x: Box, dy: Box) -> int:
 
 @functools.lru_cache(256)
 def best_tile(outline: Outline) -> Tile | None:
-    def patch_cost(tile: Tile) -> float:
-        _, height, width = outline.axes
-        patches = ceil_div(height.out, tile.patch_rows) * ceil_div(width.out, tile.patch_columns)
-        return float(patches * (_issue_clocks(outline, tile) + 2 * sum(_reads(outline, tile)[0])))
-
     for weights in _own_weights(outline):
-        patches = sorted(_with_patches(outline, weights), key=patch_cost)
-        # Smaller patches need less shared memory a thread, so each height gets its chance.
-        finalists = list({patch.patch_rows: patch for patch in reversed(patches)}.values())
-        finalists = dict.fromkeys(sorted(finalists, key=patch_cost)[:_FINALISTS] + patches[:3])
-        tiles = [
-            tile
-            for patch in finalists
-            for owned in _with_owners(outline, patch)
-            for tile in _with_spots(outline, owned)
-        ]
-        streams = ((stream_of(outline, tile), tile) for tile in tiles)
-        costs = {
-            tile: s.nominal_clocks() for s, tile in streams if s.blocks and s.x.copies + s.dy.copies <= _MOST_COPIES
-        }
-        if costs:
-            return min(costs, key=costs.__getitem__)
+        patches = sorted(_with_patches(outline, weights), key=lambda patch: _plane_clocks(outline, patch))
+        # Lower patches need less shared memory a thread, so the best of each height get their chance.
+        by_height = [next(patch for patch in patches if patch.patch_rows == rows) for rows in _heights(patches)]
+        for finalists in dict.fromkeys(by_height[:_FINALISTS] + patches[:3]), patches:
+            owned = (tile for patch in finalists for tile in _with_owners(outline, patch))
+            tiles = (tile for weights in owned for tile in _with_spots(outline, weights))
+            if best := quickest(tiles, functools.partial(stream_of, outline)):
+                return best
     return None
+
+
+def _heights(patches: Iterable[Tile]) -> Iterable[int]:
+    return dict.fromkeys(patch.patch_rows for patch in patches)
+
+
+def _plane_clocks(outline: Outline, tile: Tile) -> float:
+    """A first guess at a patch's worth, from the instructions and reads that cover a plane."""
+    _, height, width = outline.axes
+    patches = ceil_div(height.out, tile.patch_rows) * ceil_div(width.out, tile.patch_columns)
+    return float(patches * (_issue_clocks(outline, tile) + 2 * sum(_reads(outline, tile)[0])))
 
 
 def _own_weights(outline: Outline) -> Iterator[Tile]:

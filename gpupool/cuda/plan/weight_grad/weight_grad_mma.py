@@ -25,6 +25,7 @@ from gpupool.cuda.plan.weight_grad.stream import (
     column_gap,
     even_splits,
     prepare,
+    quickest,
 )
 from gpupool.problem import ceil_div
 from gpupool.views import CHANNELS_LAST
@@ -32,11 +33,10 @@ from gpupool.views import CHANNELS_LAST
 _OCTET = 8
 _MMA_FILTERS = 16
 _MMA_CLOCKS = 6.2  # for which mma.sync holds a scheduler of an H100
-_ENCODING_INSTRUCTIONS = {"F16": 0, "BF16": 0, "TF32": 3, "Exact": 5}
+_ENCODING_INSTRUCTIONS = {"F16": 0, "BF16": 0, "TF32": 1.5, "Exact": 5}
 _MOST_PRODUCTS = 42  # of a warp in one step; each has four sums
 _MOST_INSTRUCTIONS = 340  # mma.sync of a tile, which is unrolled
 _MOST_STEPS = 16
-_MOST_COPIES = 64
 _LONGEST_SUM = 2**16  # positions. The tensor cores truncate, so the error of a chain grows with its length.
 _ADDRESS_REGISTERS = 44
 _FINALISTS = 8
@@ -193,17 +193,14 @@ def _gather_clocks(
 def _best_tile(outline: Outline, how: Math) -> Tile | None:
     """Ranks the ways to cut the weight by their best of a few tiles, then tries every tile on the first ones."""
 
-    def clocks(tile: Tile) -> float:
-        stream = _stream_of(outline, how, tile)
-        return stream.nominal_clocks() if stream.x.copies + stream.dy.copies <= _MOST_COPIES else math.inf
+    stream_of = functools.partial(_stream_of, outline, how)
 
     def first_fit(weights: Tile) -> float:
         shapes = itertools.islice(_with_positions(outline, how, weights), 0, None, 3)
-        return next((cost for cost in map(clocks, shapes) if cost < math.inf), math.inf)
+        return next(filter(math.isfinite, (stream_of(tile).nominal_clocks() for tile in shapes)), math.inf)
 
     finalists = sorted(_weight_tiles(outline, how), key=first_fit)[:_FINALISTS]
-    costs = {tile: clocks(tile) for weights in finalists for tile in _with_positions(outline, how, weights)}
-    return min((tile for tile in costs if costs[tile] < math.inf), key=costs.__getitem__, default=None)
+    return quickest((tile for weights in finalists for tile in _with_positions(outline, how, weights)), stream_of)
 
 
 def _weight_tiles(outline: Outline, how: Math) -> Iterator[Tile]:
