@@ -16,10 +16,10 @@ static_assert(RESIDENT || !PACKS_ITSELF);
 
 // A block packs one fragment.
 extern "C" __global__ void __launch_bounds__(FRAGMENT_WORDS)
-    conv_mma_pack(const Element* __restrict__ weight, uint4* __restrict__ packed, const WeightLayout layout) {
+    conv_mma_pack(const Element* __restrict__ weight, uint4* __restrict__ packed, const WeightSteps steps) {
   u32 filter_tile = blockIdx.x;
   const u32 fragment = take_digit(filter_tile, JOBS * JOB_FRAGMENTS);
-  pack_word(packed + u64(filter_tile) * (JOBS * JOB_UNITS), weight, layout, filter_tile,
+  pack_word(packed + u64(filter_tile) * (JOBS * JOB_UNITS), weight, steps, filter_tile,
             fragment * FRAGMENT_WORDS + threadIdx.x);
 }
 
@@ -53,6 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   const Warp warp;
   Finisher finisher(bias, y, sizes, group, (filter_tile % FILTER_TILES * WARPS_F + warp.share) * WARP_FILTERS);
 
+  const int jobs = JOBS == 1 ? 1 : sizes.jobs;  // a constant would be unrolled, whatever the pragma says
   int stage = 0;
   bool is_first_tile = true;
   ROLLED do {
@@ -60,14 +61,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     Sums sums;
     // Adding to -0 changes nothing, so the compiler can drop the first flush's additions.
     for_each_sum([&](int m, int r, int j, int i) { sums[m][r][j][i] = MATH == Math::Exact && JOBS == 1 ? -0.f : 0.f; });
-    ROLLED for (int job = 0; job < JOBS; ++job) {
+    ROLLED for (int job = 0; job < jobs; ++job) {
       ptx::cp_async_wait_all();
       __syncthreads();  // this job has landed, and the last one's stage is free
-      if (job == JOBS - 1) {
+      if (job == jobs - 1) {
         next.advance(sizes);
         is_first_tile = false;
       }
-      if (next.is_real(sizes)) fetch(next, job == JOBS - 1 ? 0 : job + 1, stage ^ 1, is_first_tile);
+      if (next.is_real(sizes)) fetch(next, job == jobs - 1 ? 0 : job + 1, stage ^ 1, is_first_tile);
       multiply(sums, Corner(stages + stage * STAGE_CELLS, warp),
                weights_of(job, stage) + warp.share * FRAGMENTS * FRAGMENT_UNITS);
       stage ^= 1;

@@ -59,7 +59,7 @@ DEVICE void for_each_piece(const Source& source, const Sizes& sizes, Move move) 
   const int own_inner = take_digit(thread, SPREAD_INNER), own_middle = take_digit(thread, SPREAD_MIDDLE);
   const int own_row = SPREAD_ROWS == 1 ? 0 : thread;
   const Steps& steps = source.steps;
-  const i64 inner_step = PIECE > 1 ? PIECE : PLANES ? steps.w : ALONG_ROWS && CHUNK == 1 ? steps.w : steps.c;
+  const i64 inner_step = PIECE > 1 ? PIECE : PLANES ? steps.w : steps.c;
   const i64 middle_step = PLANES ? steps.c : COLUMN_GAP * steps.w, row_step = ROW_GAP * steps.h;
   const INPUT* first = source.first - SKEW + (own_inner * inner_step + own_middle * middle_step + own_row * row_step);
   UNROLLED_FOR(i, ceil_div(PIECES.inner, SPREAD_INNER)) {

@@ -40,11 +40,19 @@ struct Corner {
 };
 
 // A channel's neighbouring cells are read as aligned vectors, and the compiler merges the reads of each.
-DEVICE Element read_plane(const Element* row, int first_column, int column, int channel) {
+DEVICE Word gather_from_planes(const Element* row, int first_column, int column, int word) {
   constexpr int ALIGNED = lowest_bit(UNIT | QUAD_COLUMNS | WARP_W * POOL_STRIDE_W * COLUMN_STRIDE);
-  const int cell = SKEW + column;
-  const Element* from = row + channel * PLANE_PITCH + first_column + cell / ALIGNED * ALIGNED;
-  return Vector<Element, ALIGNED>::load(from).elements[cell % ALIGNED];
+  const int place = (SKEW + column) % ALIGNED;
+  const auto around = [&](int cell) {
+    const Element* plane = row + slot(word, cell, quad_lane()).channel * PLANE_PITCH;
+    return Vector<Element, ALIGNED>::load(plane + first_column + (SKEW + column - place));
+  };
+  if constexpr (Format::HALVES && ALIGNED > 1) {
+    const u32 halves = place % 2 ? 0x7632 : 0x5410;
+    return {Format::Register(__byte_perm(around(0).words[place / 2], around(1).words[place / 2], halves))};
+  } else {
+    return Format::encode<false>([&](int cell) { return around(cell).elements[place]; });
+  }
 }
 
 // Padding is zero in inputs as well as in weights, since 0 x Inf is NaN.
@@ -76,13 +84,12 @@ DEVICE Word gather(const Element* row, int warp_column, int column, int word) {
   const int first_column = warp_column + quad() * QUAD_COLUMNS;
   if constexpr (FOLDED) {
     return gather_folded(row + row_offset(first_column + column, 0), word);
-  } else if constexpr (BY_MATRIX) {
-    return encoded(reinterpret_cast<const u32*>(row + row_offset(first_column + column, word * UNIT))[quad_lane()]);
+  } else if constexpr (PLANES) {
+    return gather_from_planes(row, first_column, column, word);
   } else {
-    return Format::encode<false>([&](int cell) {
-      const int channel = slot(word, cell, quad_lane()).channel;
-      return PLANES ? read_plane(row, first_column, column, channel) : row[row_offset(first_column + column, channel)];
-    });
+    const Element* first = row + row_offset(first_column + column, slot(word, 0, quad_lane()).channel);
+    if constexpr (BY_MATRIX) return encoded(*reinterpret_cast<const u32*>(first));
+    return Format::encode<false>([&](int) { return *first; });
   }
 }
 
@@ -116,20 +123,19 @@ DEVICE Word operand(const Inputs& inputs, Term at, int r, int j) {
   return at.word == WORDS ? Word{} : inputs[at.word][RowReads::index(r, at.tap_h)][ColumnReads::index(j, at.tap_w)];
 }
 
-// The small correction goes first, while the sums are small too.
+// Exact float32's small correction goes first, while the sums are small too. In float64 the parts are a step's words.
 template <class Value>
 DEVICE void multiply_fragment(Value (&sums)[LANE_ROWS][LANE_COLUMNS][4], const Inputs& inputs, int step,
                               const uint4* fragment) {
-  UNROLLED for (int part = Format::PARTS - 1; part >= 0; --part) {
+  UNROLLED for (int part = FRAGMENT_PARTS - 1; part >= 0; --part) {
     const uint4 weights = fragment[32 * part];
-    const Vector<f64, 2> halves[] = {{weights}, {MATH == Math::F64 ? fragment[32] : weights}};
     UNROLLED_FOR(r, LANE_ROWS) {
       UNROLLED_FOR(j, LANE_COLUMNS) {
         const Word low = operand(inputs, term(step, 0), r, j), high = operand(inputs, term(step, 1), r, j);
         if constexpr (is_same<Value, f64>) {
-          ptx::mma_f64(sums[r][j],
-                       {halves[0].elements[0], halves[0].elements[1], halves[1].elements[0], halves[1].elements[1]},
-                       low.main, high.main);
+          const Vector<f64, 2> rows = {weights};
+          if (term(step, part).word == WORDS) continue;
+          ptx::mma_f64(sums[r][j], rows.elements[0], rows.elements[1], (part ? high : low).main);
         } else if (part) {
           ptx::mma<Operand::BF16>(sums[r][j], weights, low.correction, high.correction);
         } else {

@@ -42,17 +42,19 @@ DEVICE Slot slot(int word, int cell, int member) {
 
 // Packed weights are [group][filter tile][job][step][warp's share][fragment][part][lane], in 16-byte units, so that a
 // lane reads an operand in one load. A fragment is 128 words.
-constexpr int FRAGMENT_WORDS = 128, FRAGMENT_UNITS = 32 * Format::PARTS * sizeof(Format::Register) / 4;
+constexpr int FRAGMENT_PARTS = MATH == Math::F64 ? 2 : Format::PARTS;
+constexpr int FRAGMENT_WORDS = 128, FRAGMENT_UNITS = 32 * FRAGMENT_PARTS;
 constexpr int JOB_FRAGMENTS = STEPS * WARPS_F * FRAGMENTS, JOB_UNITS = JOB_FRAGMENTS * FRAGMENT_UNITS;
 
 // Packs word number `index` of a filter tile's weights into `packed`.
-DEVICE void pack_word(uint4* packed, const Element* weight, const WeightLayout& layout, u32 filter_tile, u32 index) {
+DEVICE void pack_word(uint4* packed, const Element* weight, const WeightSteps& steps, u32 filter_tile, u32 index) {
+  const WeightLayout layout = {steps, FILTERS, CHANNELS, KERNEL_D, KERNEL_H, KERNEL_W};
   uint4* fragment = packed + index / FRAGMENT_WORDS * FRAGMENT_UNITS;
   const int row = take_digit(index, 2), half = take_digit(index, 2), owner = take_digit(index, 32);
   const int pair = take_digit(index, FRAGMENTS), share = take_digit(index, WARPS_F);
   const Term at = term(take_digit(index, STEPS), half);
   const Job job(index);
-  const int group = filter_tile / FILTER_TILES;
+  const int group = IS_GROUPED ? filter_tile / FILTER_TILES : 0;
   const int filter = ((filter_tile % FILTER_TILES * WARPS_F + share) * 8 + owner / 4) * LANE_FILTERS + 2 * pair + row;
   const Format::Word word = Format::encode<true>([&](int cell) {
     const Slot what = slot(at.word, cell, owner % 4);

@@ -64,8 +64,8 @@ struct Job {
 struct Sizes {
   Axis depth, height, width, pool_height, pool_width;
   Steps x, y;
-  WeightLayout weight;
-  i64 bias_step, batch, groups;
+  WeightSteps weight;
+  i64 bias_step, batch, groups, jobs;
   i64 tiles_x, runs, run_tiles;
   i64 stride_x, stride_runs, stride_depth, stride_images;  // from one run of a block to its next, digit by digit
 

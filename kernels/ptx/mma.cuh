@@ -22,18 +22,18 @@ DEVICE void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {
 
 #undef GPUPOOL_MMA
 
-// The same for float64, with a number for each word. sm_80 has only a quarter of this shape, which is slower later on.
-DEVICE void mma_f64(double (&d)[4], const double (&a)[4], double b0, double b1) {
+// d += a b in float64, as m16n8k4: ah is row 8h + g, column t, and b is row t, column g. sm_80 has only half of this
+// shape, which later GPUs run at half the speed.
+DEVICE void mma_f64(double (&d)[4], double a0, double a1, double b) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile(
-      "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
-      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b0), "d"(b1));
+  asm volatile("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+               : "d"(a0), "d"(a1), "d"(b));
 #else
-  UNROLLED_FOR(word, 4) {
+  UNROLLED_FOR(h, 2) {
     asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-                 : "+d"(d[word % 2 * 2]), "+d"(d[word % 2 * 2 + 1])
-                 : "d"(a[word]), "d"(word < 2 ? b0 : b1));
+                 : "+d"(d[2 * h]), "+d"(d[2 * h + 1])
+                 : "d"(h ? a1 : a0), "d"(b));
   }
 #endif
 }

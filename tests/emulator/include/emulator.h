@@ -83,7 +83,7 @@ enum Format { F16, BF16, TF32 };  // in the order of the kernels' Operand
 // c plus the dot product of 32 bytes of a and of b, each given as two 16-byte halves.
 float multiply_add(Format format, const u32* a0, const u32* a1, const u32* b0, const u32* b1, float c);
 void warp_mma(Format format, float* d, const u32* a, u32 b0, u32 b1);
-void warp_mma_f64(double* d, const double* a, double b0, double b1);
+void warp_mma_f64(double* d, double a0, double a1, double b);
 
 // ldmatrix and stmatrix on `count` 8x8 matrices, one a register.
 void load_matrices(const void* row, u32* registers, u32 count, bool transposed);

@@ -9,7 +9,7 @@ void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {
   emu::warp_mma(emu::Format(TYPE), d, &a.x, b0, b1);
 }
 
-inline void mma_f64(double (&d)[4], const double (&a)[4], double b0, double b1) { emu::warp_mma_f64(d, a, b0, b1); }
+inline void mma_f64(double (&d)[4], double a0, double a1, double b) { emu::warp_mma_f64(d, a0, a1, b); }
 
 template <class... Register>
 void load_matrices(const void* row, bool transposed, Register&... registers) {

@@ -68,8 +68,7 @@ void multiply_fragments(void* const* lanes) {
 
 struct Float64Lane {
   double* d;
-  const double* a;
-  double b[2];
+  double a[2], b;
 };
 
 void multiply_float64_fragments(void* const* lanes) {
@@ -78,9 +77,7 @@ void multiply_float64_fragments(void* const* lanes) {
   for (u32 index = 0; index < WARP; ++index) {
     for (u32 i = 0; i < 4; ++i) {
       const u32 row = index / 4, column = index % 4 * 2 + i % 2;
-      for (u32 k = 0; k < DEPTH_WORDS; ++k) {
-        all[index]->d[i] += all[4 * row + k % 4]->a[k / 4 * 2 + i / 2] * all[4 * column + k % 4]->b[k / 4];
-      }
+      for (u32 k = 0; k < 4; ++k) all[index]->d[i] += all[4 * row + k]->a[i / 2] * all[4 * column + k]->b;
     }
   }
 }
@@ -149,8 +146,8 @@ void warp_mma(Format format, float* d, const u32* a, u32 b0, u32 b1) {
   once_a_warp("mma.sync", ALL_LANES, &mine, multiply_fragments);
 }
 
-void warp_mma_f64(double* d, const double* a, double b0, double b1) {
-  Float64Lane mine = {d, a, {b0, b1}};
+void warp_mma_f64(double* d, double a0, double a1, double b) {
+  Float64Lane mine = {d, {a0, a1}, b};
   once_a_warp("mma.sync", ALL_LANES, &mine, multiply_float64_fragments);
 }
 

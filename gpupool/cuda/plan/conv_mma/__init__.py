@@ -22,7 +22,8 @@ from gpupool.dtypes import UINT8
 from gpupool.problem import Axis, ceil_div
 
 SOURCE = "conv_mma.cu"
-_SELF_PACKED_WORDS = 16  # a thread packs about so many in the time that a launch takes
+_MOST_SLOTS_A_TERM = 4
+_SELF_PACKED_FRAGMENTS = 32  # a multiprocessor packs about so many in the time that a launch takes
 
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
@@ -34,6 +35,8 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     assert tile
     layout = Layout(shape, context.tile(tile), context.gpu)
     require(layout.fits, "the tile does not fit a multiprocessor")
+    slots = layout.jobs * layout.steps * 2 * how.word_slots
+    context.prefer(slots <= _MOST_SLOTS_A_TERM * shape.terms, "the window would leave most of each product empty")
     return _launches(step, layout, context)
 
 
@@ -42,7 +45,7 @@ def _launches(step: ConvStep, layout: Layout, context: Context) -> list[Launch]:
     filter_tiles = step.groups * layout.filter_tiles
     require(tile_fragments * FRAGMENT_WORDS < 2**28, "a filter's terms are counted in 32 bits")
     require(filter_tiles * tile_fragments <= LARGEST_GRID, "there would be too many blocks")
-    packs_itself = layout.is_resident and tile_fragments * FRAGMENT_WORDS <= _SELF_PACKED_WORDS * layout.threads
+    packs_itself = layout.is_resident and tile_fragments * layout.blocks <= _SELF_PACKED_FRAGMENTS
     macros = (
         *tensor_cores.family_constants(step, layout.shape.math),
         *_problem_constants(step, layout),
@@ -50,25 +53,24 @@ def _launches(step: ConvStep, layout: Layout, context: Context) -> list[Launch]:
         *_tile_constants(layout),
         *constants(PACKS_ITSELF=packs_itself),
     )
-    weights, weight_layout = step.weight, tensor_cores.weight_words(step.weight)
+    weights, weight_steps = step.weight, step.weight.steps
     launches = []
     if not packs_itself:
         weights = context.scratch((filter_tiles * layout.jobs * layout.job_bytes,), UINT8)
         grid, arrays = (filter_tiles * tile_fragments,), (step.weight, weights)
         summary = "weights, in the order in which lanes read them"
-        launches.append(
-            Launch(SOURCE, "conv_mma_pack", macros, grid, FRAGMENT_WORDS, arrays, weight_layout, 0, summary)
-        )
+        launches.append(Launch(SOURCE, "conv_mma_pack", macros, grid, FRAGMENT_WORDS, arrays, weight_steps, 0, summary))
     walkers, walk = _walk(step, layout)
     sizes = flatten(
         step.problem.axes,
         pool_axes(step)[1:],
         step.x.steps,
         step.y.steps,
-        weight_layout,
+        weight_steps,
         step.bias.steps[0] if step.bias else 0,
         step.x.shape[N],
         step.groups,
+        layout.jobs,
         walk,
     )
     operands = (step.x, weights, step.bias, step.y)
@@ -83,7 +85,7 @@ def _launches(step: ConvStep, layout: Layout, context: Context) -> list[Launch]:
 
 def _walk(step: ConvStep, layout: Layout) -> tuple[int, list[int]]:
     """How many blocks share each tile of filters, and the words of `Sizes` that `Cursor` walks by."""
-    depth, height, width = step.problem.result_sizes
+    depth, _, width = step.problem.result_sizes
     tiles_x, image_tiles = ceil_div(width, layout.width), ceil_div(step.x.shape[N], layout.tile.images)
     resident = layout.blocks * layout.gpu.multiprocessors
     most_walkers = max(resident // (step.groups * layout.filter_tiles), 1)
@@ -97,7 +99,7 @@ def _walk(step: ConvStep, layout: Layout) -> tuple[int, list[int]]:
 
 
 def _runs(pool: Axis, tile_rows: int, strips: int, walkers: int) -> tuple[int, int]:
-    """The runs down each strip of tiles, and the tiles in a run. Long runs repeat few rows, and short ones share well."""
+    """The runs down a strip of tiles, and the tiles in each. Long runs repeat few rows, and short ones share well."""
     carried = pool.kernel - pool.stride
     if carried <= 0:
         return ceil_div(pool.out, tile_rows), 1

@@ -12,8 +12,9 @@ from gpupool.problem import ceil_div
 MOST_REGISTERS = 255
 FRAGMENT_WORDS = 128
 _OTHER_REGISTERS = 38  # for addresses, the cursor and a fragment of weights
+_ADDRESS_REGISTERS = 8  # more for a loader through registers, and for a trade
 # What keeps a compile under about a second.
-_MOST_UNROLLED_PRODUCTS = 700
+_MOST_UNROLLED_PRODUCTS = 600
 _MOST_UNROLLED_STEPS = 64
 _MOST_UNROLLED_PIECES = 64
 
@@ -131,14 +132,14 @@ class Layout:
         has_partial_sums = self.flushes * self.jobs > 1
         sums = 4 * self.warp_products * (value + has_partial_sums)
         kept_rows = self.reads(shape.rows, tile.rows, tile.taps_h) if self.tap_columns > 1 else tile.rows
-        inputs = min(self.words, 2) * kept_rows * tile.columns * shape.math.parts * value
+        inputs = 2 * kept_rows * tile.columns * shape.math.parts * value
         if self.jobs == 1 and self.steps <= 4 and not shape.rows.overlap:  # the first rows end before the last begin
-            sums, inputs = 3 * sums // 4, inputs // 2
+            sums, inputs = 2 * sums // 3, inputs // 2
         carried = 4 * tile.fragments * tile.columns * shape.rows.overlap * value
         offsets = ceil_div(self.slots, 4) if tile.folded and self.staging == "Planes" else 0
-        in_flight = 0 if self.is_asynchronous else self.thread_pieces * value
-        working = sums + max(inputs, in_flight) if self.jobs > 1 else max(sums + inputs, in_flight)
-        return int(working + carried + offsets + 2 * tile.fragments * value + _OTHER_REGISTERS)
+        in_flight = 0 if self.is_asynchronous else self.thread_pieces * value + _ADDRESS_REGISTERS
+        others = 2 * tile.fragments * value + self.trades * _ADDRESS_REGISTERS + _OTHER_REGISTERS
+        return int(sums + max(inputs, in_flight) + carried + offsets + others)
 
     @staticmethod
     def reads(line: Line, outputs: int, taps: int) -> int:
@@ -147,10 +148,11 @@ class Layout:
 
     @property
     def fits(self) -> bool:
+        products = self.steps * self.warp_products * self.shape.math.fragment_bytes // (WARP * UNIT_BYTES)
         return (
             self.blocks > 0
             and self.registers <= MOST_REGISTERS
-            and self.steps * self.warp_products * self.shape.math.parts <= _MOST_UNROLLED_PRODUCTS
+            and products <= _MOST_UNROLLED_PRODUCTS
             and self.steps <= _MOST_UNROLLED_STEPS
             and max(self.thread_pieces, self.job_bytes // UNIT_BYTES // self.threads) <= _MOST_UNROLLED_PIECES
         )

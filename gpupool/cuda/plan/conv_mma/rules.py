@@ -50,13 +50,13 @@ def choose_tile(shape: Shape, gpu: Gpu) -> Tile | None:
 
 
 def _reluctance(layout: Layout) -> float:
-    """The usual tile has all the filters that a warp can hold, two columns a lane and four warps. Others must earn it."""
+    """Other tiles must earn their place over the usual: full warps, two columns a lane, and blocks of four warps."""
     shape, tile = layout.shape, layout.tile
     has_narrow_reads = layout.staging == "Planes" and shape.math.itemsize == 2
     departures = (
         tile.fragments != _fullest_fragments(shape),
-        tile.columns != 2 and not (tile.columns == 4 and has_narrow_reads),
-        layout.warps != 4,
+        tile.columns not in ((2, 4) if has_narrow_reads else (1, 2) if shape.math == F64 else (2,)),
+        layout.warps not in ((2, 4) if layout.warp_products > 16 else (4,)),
         layout.blocks == 1,
     )
     return float(_RELUCTANCE ** sum(departures))
@@ -77,8 +77,9 @@ def _warps(shape: Shape) -> Iterator[Tile]:
         # The tallest tile, one that wastes no rows of a small plane, and lower ones that fill the GPU.
         unit = shape.rows.pool_stride
         tallest = most // (fragments * columns * unit)
-        even = ceil_div(shape.rows.results, ceil_div(shape.rows.results, max(tallest, 1)))
-        for rows in sorted({tallest * unit, even * unit, tallest // 2 * unit, 2 * unit, unit}, reverse=True):
+        warps = ceil_div(shape.rows.results, max(tallest, 1))
+        even = (ceil_div(shape.rows.results, count) for count in (warps, round_up(warps, 4)))
+        for rows in sorted({count * unit for count in (tallest, *even, tallest // 2, 2, 1)}, reverse=True):
             if max(shape.rows.overlap, 1) <= rows <= tallest * unit:
                 yield Tile(fragments, rows, columns)
 
@@ -117,7 +118,7 @@ def _jobs(shape: Shape, tile: Tile) -> Iterator[Tile]:
     chunks += [(whole, False)] if whole <= 8 * word else []
     chunks += [(shape.channels, True)] if shape.channels < min(whole, _FOLDED_CHANNELS) else []
     height, width = shape.rows.kernel, shape.columns.kernel
-    windows = [(taps, width) for taps in _divisors(height)] + [(1, taps) for taps in _divisors(width)[1:]]
+    windows = [(taps, width) for taps in _divisors(height)] + [(1, taps) for taps in _divisors(width) if taps < width]
     for (chunk, folded), (taps_h, taps_w) in itertools.product(chunks, windows):
         yield replace(tile, chunk=chunk, taps_h=taps_h, taps_w=taps_w, folded=folded)
 
@@ -161,6 +162,9 @@ def _warp_clocks(layout: Layout) -> float:
     pieces = (
         tile.images * (layout.thread_pieces + 1) + (not layout.is_resident) * layout.job_bytes / 16 / layout.threads
     )
+    # An MMA wants its two words side by side, so a word that pairs with itself at several taps is copied for each.
+    paired_taps = layout.words % 2 * (tile.taps_h * layout.tap_columns // 2)
+    products += 1.5 * paired_taps * how.parts * tile.rows * tile.columns
     sums = 4 * layout.warp_products
     job = products + words * _word_clocks(layout) + pieces * _PIECE_CLOCKS + layout.flushes * sums + _JOB_CLOCKS
     stores = sums / (shape.rows.pool_stride * shape.columns.pool_stride * layout.store_width)

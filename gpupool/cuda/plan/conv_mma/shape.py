@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from gpupool.cuda.plan.launch import power_of_two_below, require
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES, Math
-from gpupool.problem import Axis, Axes
+from gpupool.problem import Axes, Axis
 from gpupool.views import View
 
 SMALL_SIDE = 256  # up to which a plane's sizes are constants
