@@ -85,7 +85,7 @@ def test_several_warps_share_a_tile(gpu):
 
 
 def test_a_repacked_layer_is_right(gpu):
-    layer = Layer(8, 512, 512, (3, 3), 1, "f16")
+    layer = Layer(8, 1024, 1024, (3, 3), 1, "f16")
     assert layer.plan(SMALL_H100).launches[0].entry != MMA
     check(gpu, None, layer, holes=True)
 

@@ -26,15 +26,17 @@ from gpupool.cuda.plan.weight_grad.stream import (
 from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS
 
+_MOST_ROW_TAPS = 32
 _MOST_SUMS = {4: 64, 8: 36}  # of a thread, by their size
 _MOST_PRODUCTS = 1600  # of a patch, which is unrolled
-_WIDEST_SPAN = 40
+_HIGHEST_SPAN, _WIDEST_SPAN = 16, 80  # of a thread's taps
 _LONGEST_SUM = 4096  # float32 terms in one chain of additions
 _THREADS = range(64, 257)
 _ADDRESS_REGISTERS = 40
 _PATCH_INSTRUCTIONS = 10
 _RAGGED_SHARE = 0.05  # more instructions for each axis that patches do not divide
 _FINALISTS = 4
+_MOST_REGISTERS = 168  # which leaves a multiprocessor twelve warps
 
 
 @dataclass(frozen=True)
@@ -123,9 +125,14 @@ def _halo(outline: Outline, tile: Tile) -> tuple[int, int]:
     return rows // window_gap(height, tile.taps_h) + 1, columns // column_gap(outline, tile.taps_w) + 1
 
 
+def _columns_met(outline: Outline, tile: Tile) -> int:
+    """Those of the halo that some tap meets."""
+    return min(_halo(outline, tile)[1], tile.taps_w * tile.patch_columns)
+
+
 def _reads(outline: Outline, tile: Tile) -> tuple[list[int], int]:
     """The reads of x and of dy that a patch takes, and the cells that they bring."""
-    rows, columns = _halo(outline, tile)
+    rows, columns = _halo(outline, tile)[0], _columns_met(outline, tile)
     x_rows = tile.own_channels * min(rows, tile.patch_rows * tile.taps_h)
     dy_rows = tile.own_filters * tile.patch_rows
     x, dy = _readings(outline, tile)
@@ -189,7 +196,7 @@ def _registers(outline: Outline, tile: Tile) -> int:
     height = outline.axes[1]
     alive_rows = min(tile.patch_rows, (tile.taps_h - 1) * height.dilation // height.stride + 1)
     gradients = alive_rows * tile.own_filters * tile.patch_columns
-    cells = min(tile.own_channels, 2) * _halo(outline, tile)[1]
+    cells = min(tile.own_channels, 2) * _columns_met(outline, tile)
     return (tile.sums + gradients + cells) * max(outline.x.itemsize // 4, 1) + _ADDRESS_REGISTERS
 
 
@@ -200,15 +207,22 @@ def _copy_registers(outline: Outline, x: Box, dy: Box) -> int:
 
 @functools.lru_cache(256)
 def best_tile(outline: Outline) -> Tile | None:
-    for weights in _own_weights(outline):
-        patches = sorted(_with_patches(outline, weights), key=lambda patch: _plane_clocks(outline, patch))
-        # Lower patches need less shared memory a thread, so the best of each height get their chance.
-        by_height = [next(patch for patch in patches if patch.patch_rows == rows) for rows in _heights(patches)]
-        for finalists in dict.fromkeys(by_height[:_FINALISTS] + patches[:3]), patches:
-            owned = (tile for patch in finalists for tile in _with_owners(outline, patch))
-            tiles = (tile for weights in owned for tile in _with_spots(outline, weights))
-            if best := quickest(tiles, functools.partial(stream_of, outline)):
-                return best
+    """The most taps that fit, unless they are dilated: then they share fewer cells, and need a wider halo."""
+    tiles = filter(None, (_best_with(outline, weights) for weights in _own_weights(outline)))
+    if all(axis.dilation == 1 for axis in outline.axes[1:]):
+        return next(tiles, None)
+    return quickest(tiles, functools.partial(stream_of, outline))
+
+
+def _best_with(outline: Outline, weights: Tile) -> Tile | None:
+    patches = sorted(_with_patches(outline, weights), key=lambda patch: _plane_clocks(outline, patch))
+    # Lower patches need less shared memory a thread, so the best of each height get their chance.
+    by_height = [next(patch for patch in patches if patch.patch_rows == rows) for rows in _heights(patches)]
+    for finalists in dict.fromkeys(by_height[:_FINALISTS] + patches[:3]), patches:
+        owned = (tile for patch in finalists for tile in _with_owners(outline, patch))
+        tiles = (tile for block in owned for tile in _with_spots(outline, block))
+        if best := quickest(tiles, functools.partial(stream_of, outline)):
+            return best
     return None
 
 
@@ -227,9 +241,10 @@ def _own_weights(outline: Outline) -> Iterator[Tile]:
     """As many taps as fit, since they share their cells; then channels and filters. Single taps are the last resort."""
     _, height, width = outline.axes
     most = _MOST_SUMS[max(outline.x.itemsize, 4)]
-    taps_w = width.kernel if width.span <= min(_WIDEST_SPAN, most) else max(min(32 // width.dilation, most), 1)
-    taps_w = taps_w if taps_w == width.kernel else min(power_of_two_below(taps_w), width.kernel)
-    taps_h = even_splits(height.kernel, max(min(most // taps_w, 16 // height.dilation), 1))
+    widest = min(ceil_div(_WIDEST_SPAN, width.dilation), _MOST_ROW_TAPS)
+    # A row that is cut is cut at a power of two, which keeps the copies of its later parts aligned.
+    taps_w = width.kernel if width.kernel <= widest else power_of_two_below(widest)
+    taps_h = even_splits(height.kernel, min(most // taps_w, ceil_div(_HIGHEST_SPAN, height.dilation)))
     for rows, columns in dict.fromkeys([(taps_h, taps_w), (1, taps_w), (1, 1)]):
         room = most // (rows * columns)
         channels = outline.channels if 2 * outline.channels <= room and outline.channels <= 4 else 1
@@ -244,7 +259,11 @@ def _with_patches(outline: Outline, tile: Tile) -> Iterator[Tile]:
     widths = {even_splits(width.out, most) for most in (1, 2, 4, 8)} | {4, 8} | ({7} if width.out % 7 == 0 else set())
     for rows, columns in itertools.product(sorted(heights), sorted(widths)):
         patch = replace(tile, patch_rows=rows, patch_columns=columns)
-        if patch.products <= _MOST_PRODUCTS and _registers(outline, patch) <= 168 and (outline.fixed or rows != 7):
+        if (
+            patch.products <= _MOST_PRODUCTS
+            and _registers(outline, patch) <= _MOST_REGISTERS
+            and (outline.fixed or rows != 7)
+        ):
             yield patch
 
 

@@ -110,13 +110,13 @@ def _repacked_if_faster(
     step: WeightGradientStep, choice: _Choice, context: Context, how: Math
 ) -> tuple[list[Launch], _Choice]:
     """Rows that go cell by cell are dear, and a wide layer copies each many times: once to channels-last is cheaper."""
-    names = [name for name in ("x", "dy") if getattr(choice.stream, name).unit_bytes < _OCTET]
+    names = [name for name in ("x", "dy") if not choice.stream.is_asynchronous(getattr(choice.stream, name))]
     if not names or context.forced or step.group_filters % _OCTET or step.group_channels % _OCTET:
         return [], choice
-    packed = {name: context.scratch(getattr(step, name).shape, step.x.dtype, CHANNELS_LAST) for name in ("x", "dy")}
-    other = _choose(replace(step, x=packed["x"], dy=packed["dy"]), context, how)
-    moved = 2 * (step.x.nbytes + step.dy.nbytes)
-    copying = moved / (context.gpu.multiprocessors * _MEMORY_BYTES_A_CLOCK) + 2 * LAUNCH_CLOCKS
+    packed = {name: context.scratch(getattr(step, name).shape, step.x.dtype, CHANNELS_LAST) for name in names}
+    other = _choose(replace(step, x=packed.get("x", step.x), dy=packed.get("dy", step.dy)), context, how)
+    moved = 2 * sum(view.nbytes for view in packed.values())
+    copying = moved / (context.gpu.multiprocessors * _MEMORY_BYTES_A_CLOCK) + len(packed) * LAUNCH_CLOCKS
     if other.clocks + copying > _CLEAR_GAIN * choice.clocks:
         return [], choice
     return [launch for name, view in packed.items() for launch in transform.plan(getattr(step, name), view)], other
