@@ -4,6 +4,7 @@
 // part of the window, and a second launch merges their states in a fixed order.
 #include "pool/reduce.cuh"
 #include "pool/units.cuh"
+#include "ptx/pinned.cuh"
 
 using Reduce = Reducer<KIND, VALUE, OMIT, LOCATED, Offset>;
 using State = Reduce::State;
@@ -58,7 +59,7 @@ DEVICE void join_unit(Pixel& states, const INPUT* corner, const Window& window, 
   const INPUT* row =
       corner + (d * axes.d.dilation() * Offset(sizes.cells.d) + h * axes.h.dilation() * Offset(sizes.cells.h));
   const Offset w = Offset(unit) * UNIT_PIXELS - unit_shift(row);
-  const bool real = d < window.d.count && h < window.h.count && max(w, Offset(0)) < window.w.count;
+  const bool real = d < window.d.count && h < window.h.count && (SHIFTED ? max(w, Offset(0)) : w) < window.w.count;
   const auto cells = Input::read<VALUE, 0, UNIT_PIXELS, true>(row + w * axes.w.dilation() * Offset(Input::STEP),
                                                               unit_bounds(w, window.w.count), real, neutral_cell());
   const Offset index = window.index_of(axes, d, h, w);
@@ -114,13 +115,15 @@ DEVICE u64 part_at(const Assignment& job, u32 part, int c) {
   return (u64(part) * gridDim.x * (THREADS / MEMBERS) + job.result) * CHANNELS + c;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// With no least number of blocks, the compiler saves registers by waiting between the loads of a batch.
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
     pool_bins(const INPUT* __restrict__ x, OUTPUT* __restrict__ y, Index* __restrict__ indices,
               State* __restrict__ parts, const Sizes sizes) {
   const Assignment job(sizes);
   const Window& window = job.window;
-  const INPUT* corner = pixel_at(x, sizes.cells, job.n, job.plane, window.d.cell, window.h.cell, window.w.cell) +
-                        job.channel * Input::STEP_OF_CHANNEL;
+  const INPUT* corner =
+      ptx::pinned(pixel_at(x, sizes.cells, job.n, job.plane, window.d.cell, window.h.cell, window.w.cell) +
+                  job.channel * Input::STEP_OF_CHANNEL);
   const u32 workers = (SPLIT ? gridDim.y : 1) * MEMBERS, items = job.real ? sizes.items : 0;
   Pixel states = no_cells();
   // A few units at a time, so that their loads are in flight together. Those past the window's end are not real.

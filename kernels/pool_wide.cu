@@ -9,6 +9,7 @@
 using Reduce = Reducer<KIND, VALUE, OMIT, LOCATED, Offset>;
 using State = Reduce::State;
 using Column = Several<State, ROWS>;
+constexpr int LOADS_IN_FLIGHT = 16;
 static_assert(sizeof(State) <= STATE_BYTES);
 
 // An axis as the box sees it: result r takes `kernel` positions from r - lead.
@@ -41,8 +42,8 @@ using Down = Slide<decltype(WindowAxes::h), STRIDED_H>;
 using Across = Slide<decltype(WindowAxes::w), STRIDED_W>;
 
 template <class Get>
-DEVICE State merged(State state, Offset first, Offset end, Get get) {
-  _Pragma("unroll 8") for (Offset i = first; i < end; ++i) state = Reduce::merge(state, get(i));
+DEVICE State merged(State state, int first, int end, Get get) {
+  _Pragma("unroll 8") for (int i = first; i < end; ++i) state = Reduce::merge(state, get(i));
   return state;
 }
 
@@ -80,21 +81,32 @@ DEVICE Column reduce_in_slice(const INPUT* source, const Strip& strip, const Siz
                               bool real) {
   const WindowAxes& axes = sizes.axes;
   const Down down = {axes.h};
-  const auto get = [&](Offset i) {
+  const Steps& steps = BACKWARD ? sizes.windows : sizes.cells;
+
+  const auto get = [&](Offset i, bool wanted = true) {
     Offset h = strip.h - down.lead() + i;
-    if (!(down.find_source(h) && real)) return Reduce::identity();
-    const VALUE value = convert<VALUE>(source[offset_of(BACKWARD ? sizes.windows : sizes.cells, d, h, w)]);
+    const bool found = down.find_source(h) & real & wanted;
+    const INPUT* cell = source + offset_of(steps, d, h, w);
+    if (!found) return Reduce::identity();
+    const VALUE value = convert<VALUE>(*cell);
     return Reduce::of(shared_out(value, axes, d, h, w), (d * axes.h.size() + h) * axes.w.size() + w);
   };
   if constexpr (ROWS_SHARE_MIDDLE) {
-    return windows_around<ROWS>(merged(get(ROWS - 1), ROWS, down.kernel(), get), down.kernel(), get);
+    State middle = get(ROWS - 1);
+    ROLLED for (Offset start = ROWS; start < down.kernel(); start += LOADS_IN_FLIGHT) {
+      State cells[LOADS_IN_FLIGHT];
+      UNROLLED_FOR(i, LOADS_IN_FLIGHT) cells[i] = get(start + i, start + i < down.kernel());
+      UNROLLED_FOR(i, LOADS_IN_FLIGHT) middle = Reduce::merge(middle, cells[i]);
+    }
+    return windows_around<ROWS>(middle, down.kernel(), get);
+  } else {
+    Column column;
+    UNROLLED_FOR(row, ROWS) column[row] = get(row);
+    ROLLED for (Offset i = 1; i < down.kernel(); ++i) {
+      UNROLLED_FOR(row, ROWS) column[row] = Reduce::merge(column[row], get(row + i));
+    }
+    return column;
   }
-  Column column;
-  UNROLLED_FOR(row, ROWS) column[row] = get(row);
-  ROLLED for (Offset i = 1; i < down.kernel(); ++i) {
-    UNROLLED_FOR(row, ROWS) column[row] = Reduce::merge(column[row], get(row + i));
-  }
-  return column;
 }
 
 DEVICE Column no_cells() {
@@ -129,7 +141,7 @@ DEVICE Column reduce_column(const INPUT* source, const Strip& strip, const Sizes
 template <class Put>
 DEVICE void each_column(const INPUT* source, const Strip& strip, const Sizes& sizes, Offset first, Offset end,
                         Put put) {
-  constexpr int TOGETHER = PATTERN_H == Pattern::Unit && PATTERN_D == Pattern::Unit ? 16 : 1;  // loads in flight
+  constexpr int TOGETHER = PATTERN_H == Pattern::Unit && PATTERN_D == Pattern::Unit ? LOADS_IN_FLIGHT : 1;
   ROLLED for (Offset start = first + strip.worker; start < end; start += TOGETHER * WORKERS) {
     Column columns[TOGETHER];
     UNROLLED_FOR(i, TOGETHER)
@@ -203,13 +215,13 @@ DEVICE void store(OUTPUT* target, Index* indices, State state, const Strip& stri
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
     pool_wide(const INPUT* __restrict__ source, OUTPUT* __restrict__ target, Index* __restrict__ indices,
               const Sizes sizes) {
   const Strip strip(sizes);
   source = strip.plane_in(source, BACKWARD ? sizes.windows : sizes.cells, BACKWARD ? WINDOWS_STEP_C : CELLS_STEP_C);
   target = strip.plane_in(target, BACKWARD ? sizes.cells : sizes.windows, BACKWARD ? CELLS_STEP_C : WINDOWS_STEP_C);
-  indices = strip.plane_in(indices, sizes.indices, ARGMAX_STEP_C);
+  if (LOCATED) indices = strip.plane_in(indices, sizes.indices, ARGMAX_STEP_C);
   State *lines = strip.shared<State>(0), *results = strip.shared<State>(sizes.second_part);
   State* totals = strip.shared<State>(sizes.third_part);
 

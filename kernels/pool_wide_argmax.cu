@@ -64,7 +64,7 @@ DEVICE void sum_segment(Sum* sums, const Gift* gifts, int column, Offset first_w
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
     pool_wide_argmax(const INPUT* __restrict__ dy, OUTPUT* __restrict__ dx, const Index* __restrict__ indices,
                      const Sizes sizes) {
   const Strip strip(sizes);

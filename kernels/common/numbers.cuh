@@ -74,7 +74,7 @@ DEVICE Value lowest() {
 template <class Output, class Value>
 DEVICE Value quotient(Value sum, Value count) {
   if constexpr (is_same<Value, f32>) {
-    const float reciprocal = 1.f / count, estimate = sum * reciprocal;
+    const float reciprocal = __fdividef(1.f, count), estimate = sum * reciprocal;
     if constexpr (is_half<Output>) return estimate;
     const float corrected = fmaf(fmaf(-estimate, count, sum), reciprocal, estimate);
     return corrected == corrected ? corrected : estimate;

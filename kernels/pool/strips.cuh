@@ -4,6 +4,7 @@
 #pragma once
 #include "pool/windows.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/pinned.cuh"
 
 static_assert(SEGMENT % 2 == 1 && THREADS % LANES == 0);
 constexpr int WORKERS = THREADS / LANES;  // for each channel
@@ -37,7 +38,7 @@ struct Strip {
   // The thread's channel of an array's plane.
   template <class Element>
   DEVICE Element* plane_in(Element* array, const Steps& steps, i64 channel_step) const {
-    return pixel_at(array, steps, n, plane, 0, 0, 0) + channel * channel_step;
+    return ptx::pinned(pixel_at(array, steps, n, plane, 0, 0, 0) + channel * channel_step);
   }
 
   // The thread's channel of a part of shared memory. Its cells lie LANES apart.

@@ -40,7 +40,7 @@ def plan(step: PoolStep | UnpoolStep, context: Context) -> list[Launch]:
         STRIDED_W=width.stride > 1,
         STATE_BYTES=state_bytes,
     )
-    return [strips.launch("pool_wide", job, design, strip, own)]
+    return [strips.launch("pool_wide", job, design, strip, context.gpu, own)]
 
 
 def _needs(kernel: int, state_bytes: int, strip: Strip) -> Needs:

@@ -30,4 +30,4 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
     segment = evened(width.size, longest) | 1 if job.has_fixed_size(width) else longest
     all_rows = {evened(height.size, 2**power) for power in range(_TALLEST.bit_length())}
     strip = strips.choose(job, design, [Strip(rows, segment) for rows in sorted(all_rows)], context)
-    return [strips.launch("pool_wide_argmax", job, design, strip, constants(STATE_BYTES=2 * sum_bytes))]
+    return [strips.launch("pool_wide_argmax", job, design, strip, context.gpu, constants(STATE_BYTES=2 * sum_bytes))]

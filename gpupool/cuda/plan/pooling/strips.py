@@ -125,9 +125,11 @@ def _block_count(job: Job, design: Design, strip: Strip) -> int:
     return math.prod(_grid(job, design, strip))
 
 
-def launch(name: str, job: Job, design: Design, strip: Strip, own: Constants) -> Launch:
+def launch(name: str, job: Job, design: Design, strip: Strip, gpu: Gpu, own: Constants) -> Launch:
     blocks, (pitch, parts, *_) = _block_count(job, design, strip), design.needs(strip)
     require(blocks < 2**31, "there are too many strips")
+    # The compiler is told how many registers it may use, or it spills to fit more blocks than shared memory does.
+    least_blocks = max(gpu.resident_blocks(round_up(strip.threads, WARP), max(design.needs(strip).registers, 64)), 1)
     names = ("CELLS_STEP_C", "WINDOWS_STEP_C", "ARGMAX_STEP_C")
     steps = {name: view.steps[PIXEL] if view else 0 for name, view in zip(names, job.arrays, strict=True)}
     divided = (*_grid(job, design, strip)[:-1], strip.segments, strip.columns, *job.problem.sizes[1:])
@@ -136,6 +138,7 @@ def launch(name: str, job: Job, design: Design, strip: Strip, own: Constants) ->
         name,
         window_constants(job)
         + constants(THREADS=strip.threads, LANES=strip.lanes, SEGMENT=strip.segment, **steps)
+        + constants(LEAST_BLOCKS=least_blocks)
         + own,
         (blocks,),
         strip.threads,

@@ -57,7 +57,8 @@ def unrolled(job: Job, tile: Tile) -> int:
     if job.backward:
         gives = [side * max(axis.kernel, axis.stride) for axis, side in sides]
         reads = math.prod(windows_reached(job, axis, side) for axis, side in sides)
-        return tile.channels * max(math.prod(gives) // (1 if job.indices else 3), reads)
+        tests = reads * tile.width * job.axes[2].stride // 2  # of whether a window covers a cell
+        return max(tile.channels * max(math.prod(gives) // (1 if job.indices else 3), reads), tests)
     rows = [
         side * axis.kernel if axis.dilation > 1 else min(side * axis.kernel, cells_reached(job, axis, side))
         for axis, side in sides[:2]
@@ -231,9 +232,11 @@ def _staged(job: Job) -> Tile:
 
 def _fits(job: Job, tile: Tile) -> bool:
     """Whether the tile's live values fit in registers, and its code in the time to compile."""
-    depth, height, _ = job.axes
+    depth, height, width = job.axes
     row = tile.width * tile.channels * job.state_words
     sliding = row * (height.kernel if tile.height > 1 and _overlap(height) else 1)
+    if tile.width > 1 and _overlap(width):
+        sliding = max(sliding, width.kernel * tile.channels * job.state_words)
     if depth.kernel > 1:
         sliding = max(sliding, row * tile.height * (depth.kernel if tile.depth > 1 else 1))
     wide = _is_wide(job) and tile.is_staged

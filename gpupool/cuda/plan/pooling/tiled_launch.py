@@ -25,6 +25,8 @@ from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
 _SHARED_BYTES = 48 * KIB  # so that a multiprocessor holds several blocks, and their phases overlap
+_SHARED_BYTES_OF_A_THREAD = 800
+_MOST_CHECKED_READS = 256  # of narrow integers, whose bounds checks are slow to compile
 _NAMES = ("CELLS", "WINDOWS", "ARGMAX")
 
 
@@ -109,6 +111,8 @@ class _Tiling:
     def is_flat(self, position: int, view: View) -> bool:
         """Whether a box's part of the array is one run of whole rows."""
         if not self.job.is_small or self.box.width < self.counts[2]:
+            return False
+        if view.dtype.kind in "biu" and view.itemsize < 4 and tiles.unrolled(self.job, self.tile) > _MOST_CHECKED_READS:
             return False
         slices = self.reached(position, scaled=True)[0]
         whole_rows = self.box.height == self.counts[1]
@@ -195,6 +199,7 @@ def launch(job: Job, tile: Tile, context: Context) -> Launch:
     parts = [ceil_div(count, side) for count, side in zip(tiling.counts, tiling.box[1:], strict=True)]
     items = math.prod(parts) * planes * ceil_div(samples, tiling.box.samples)
     threads = math.prod(tiling.box) * tiling.lanes if tile.is_staged else tile.threads
+    context.prefer(shared_bytes <= _SHARED_BYTES_OF_A_THREAD * threads, "too few threads would fit beside their cells")
     if not tile.is_staged:
         items *= job.channels // tile.channels
     require(items + threads < 2**31 and samples < 2**31, "there are too many tiles")
