@@ -47,12 +47,13 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
 
 
 def _fitting_block(shape: Shape, tile: Tile, gpu: Gpu) -> tuple[Block, Halo | None]:
-    """A tile whose halo does not fit shared memory does without one."""
+    """A tile whose halo does not fit shared memory does without one. A halo of several groups holds them whole."""
     unrolled = unrolled_step(shape, tile)
     require(unrolled, "the sums under one result do not fit a thread's registers")
     assert unrolled
     block = choose_block(shape, tile, unrolled, max(gpu.shared_bytes // 3, 32 * 1024))
-    halo = block.halo() if tile.staged and block.shared_bytes <= gpu.shared_bytes else None
+    whole_groups = tile.group_lanes == 1 or block.terms.channels == shape.step.group_channels
+    halo = block.halo() if tile.staged and whole_groups and block.shared_bytes <= gpu.shared_bytes else None
     if tile.staged and (not halo or block.weight_bytes + halo.nbytes > gpu.shared_bytes):
         return _fitting_block(shape, replace(tile, staged=False), gpu)
     require(block.weight_bytes <= gpu.shared_bytes, "one step's weights do not fit shared memory")
