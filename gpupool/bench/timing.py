@@ -73,7 +73,7 @@ def torch_graph_seconds(call: Call, sets: OperandSets) -> float:
     """Time calls on CUDA tensors as one CUDA graph, which owns its memory."""
     import torch
 
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         call_on_each(call, sets)
