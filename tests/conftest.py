@@ -60,3 +60,10 @@ def emulator():
 def real_gpu():
     with _opened("cuda") as opened:
         yield opened
+
+
+@pytest.fixture
+def hopper(gpu):
+    if device.describe(device.current()).capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    return gpu

@@ -4,11 +4,12 @@ import functools
 import threading
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupool.cuda import device
+from gpupool.cuda import device, tensor_maps
 from gpupool.cuda.device import DeviceArray, Signature
 from gpupool.cuda.plan.launch import Launch
 from gpupool.cuda.plan.planner import Plan, plan_task
@@ -106,6 +107,11 @@ def _allocation(position: int, view: View) -> _Allocation:
     return _Allocation(position, view.transpose(order).shape, view.dtype, axes)
 
 
+def _kernel(cubin: Path, launch: Launch, device_id: int) -> device.Kernel:
+    kernel = device.load_kernel(cubin, launch.entry, launch.shared_bytes)
+    return tensor_maps.with_maps(kernel, launch.tensor_maps, device_id) if launch.tensor_maps else kernel
+
+
 def _load(launches: Sequence[Launch], device_id: int) -> list[_Bound]:
     from gpupool.cuda import compiler
 
@@ -118,7 +124,7 @@ def _load(launches: Sequence[Launch], device_id: int) -> list[_Bound]:
     with device.selected(device_id), _lock:
         return [
             _Bound(
-                device.load_kernel(cubins[launch.source, launch.constants], launch.entry, launch.shared_bytes),
+                _kernel(cubins[launch.source, launch.constants], launch, device_id),
                 launch.grid,
                 (launch.threads,),
                 tuple((-1, 0) if view is None else (view.buffer, view.offset) for view in launch.arrays),

@@ -23,6 +23,22 @@ LARGEST_GRID = 2**31 - 1
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """How Hopper's copy engine sees an array of 16-bit cells, innermost axis first.
+
+    It moves `rows` swizzled rows of 64 cells at a time: along the last of three axes or, given the strides and corners
+    of the axes between channels and batch, one from each of a run of windows.
+    """
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, without the innermost
+    rows: int
+    window_strides: tuple[int, ...] = ()
+    lower_corner: tuple[int, ...] = ()
+    upper_corner: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Launch:
     """The kernel's parameters are a pointer for each of `arrays`, then one struct of the 64-bit integers `sizes`."""
 
@@ -35,10 +51,15 @@ class Launch:
     sizes: tuple[int, ...]
     shared_bytes: int = 0
     summary: str = ""  # the tile and the reason for it, as `explain` shows them
+    tensor_maps: tuple[TensorMap | None, ...] = ()  # that take the place of the first arrays' pointers
 
 
 class Declined(Exception):
     """Why a kernel does not take a step."""
+
+
+class Unfused(Declined):
+    """Why a convolution and its pool are best left to two launches, whatever later kernels could fuse."""
 
 
 def require(condition: object, reason: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpupool.cuda.plan import conv_general, fold, kernels, tidy, transform
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import Context, Declined, Launch, round_up
+from gpupool.cuda.plan.launch import Context, Declined, Launch, Unfused, round_up
 from gpupool.cuda.plan.steps import ConvStep, PoolStep, UnpoolStep, WeightGradientStep
 from gpupool.cuda.plan.team import is_small
 from gpupool.cuda.plan.tidy import Step
@@ -122,6 +122,8 @@ class Planner:
                 if forced and kernel is forced[-1]:
                     raise
                 self._declined.append(f"{name}: {reason}")
+                if isinstance(reason, Unfused):
+                    break
             else:
                 self._chosen.append(name)
                 return True

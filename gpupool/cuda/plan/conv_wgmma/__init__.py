@@ -1,0 +1,224 @@
+"""Plans conv_wgmma.cu: convolution on Hopper's tensor cores from any layout, with pooling fused in."""
+
+from dataclasses import replace
+
+from gpupool.cuda.plan import conv_wide, tensor_cores
+from gpupool.cuda.plan.conv_mma.shape import Shape, shape_of, simplified
+from gpupool.cuda.plan.conv_wgmma.layout import THREADS, Layout
+from gpupool.cuda.plan.conv_wgmma.rules import best_layout, cycles
+from gpupool.cuda.plan.launch import (
+    RUN_TIME,
+    Constants,
+    Context,
+    Launch,
+    Unfused,
+    constants,
+    divider,
+    flatten,
+    require,
+    round_up,
+)
+from gpupool.cuda.plan.steps import C, ConvStep, H, N, W
+from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
+from gpupool.dtypes import UINT8
+from gpupool.problem import Pooling, ceil_div
+from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
+
+SOURCE = "conv_wgmma.cu"
+_PACKING_THREADS = 128
+_LARGEST_COUNT = 2**31 - 2**20  # of tiles, positions and units of weights, with room for a last tile's overhang
+_LEAST_FILL = 0.6  # of wgmma's 64 filters; conv_mma is that much slower, but pads to 16
+_LEAST_FOLDED_TERMS = 96
+# For choosing how to pool. These are a multiprocessor's.
+_MEMORY_BYTES_A_CYCLE = 13
+_LAUNCH_CYCLES = 4000
+_HALF_PRODUCTS_A_CYCLE = 2048
+
+
+def plan(step: ConvStep, context: Context) -> list[Launch]:
+    require(context.gpu.capability == 90, "it needs Hopper's tensor cores")
+    how = tensor_cores.math_of(step, context)
+    filters = step.group_filters
+    context.prefer(filters >= _LEAST_FILL * round_up(filters, 64), "the filters would leave its tiles half empty")
+    is_long = how.itemsize == 4 and step.group_channels * step.problem.taps >= _LEAST_FOLDED_TERMS
+    context.prefer(step.group_channels >= 8 or is_long, "few channels make too little work to repay its stages")
+    conversion, step = tensor_cores.with_converted_input(step, context)
+    step, is_known = simplified(step)
+    layout = None
+    if _can_fuse(step.problem.pool):
+        layout = best_layout(step, shape_of(step, how, is_known), context.gpu, context.forced_tile)
+    if step.problem.pool and not context.forced:
+        _weigh_pooling(step, how, layout, context)
+    require(layout, "no tile holds the windows")
+    assert layout
+    return conversion + _launches(layout, context)
+
+
+def _can_fuse(pool: Pooling | None) -> bool:
+    if pool is None:
+        return True
+    depth, _, width = pool.axes
+    is_plain = depth.is_identity and not any(axis.bins or axis.dilation > 1 for axis in pool.axes)
+    return is_plain and width.stride == 2 and width.kernel <= 3 and _divisor(pool) > 0
+
+
+def _divisor(pool: Pooling) -> int:
+    """What every window divides by, or 0 if they differ."""
+    if pool.kind != "avg" or pool.divisor:
+        return pool.divisor or 1
+    overhangs = any(axis.reach > axis.before + axis.size + axis.after for axis in pool.axes)
+    is_padded = any(axis.is_padded for axis in pool.axes)
+    return 0 if overhangs or (is_padded and not pool.count_padding) else pool.taps
+
+
+def _weigh_pooling(step: ConvStep, how: tensor_cores.Math, fused: Layout | None, context: Context) -> None:
+    """Declines unless fusing here beats both a pooling launch of its own and fusing in conv_mma."""
+    gpu, order = context.gpu, CHANNELS_LAST if step.channels_last else CHANNELS_FIRST
+    sums = View.dense(step.y.buffer, step.y.dtype, (*step.y.shape[:2], *step.problem.outs), order)
+    plain, is_known = simplified(replace(step, problem=replace(step.problem, pool=None), y=sums))
+    layout = best_layout(plain, shape_of(plain, how, is_known), gpu, {})
+    if layout is None:
+        return
+    least = step.terms * how.parts * how.itemsize / 2 / _HALF_PRODUCTS_A_CYCLE / gpu.multiprocessors
+    convolving = 1.3 * least if conv_wide.takes(plain, gpu) else _true_cycles(layout)
+    pooling = _LAUNCH_CYCLES + (sums.nbytes + step.y.nbytes) / _MEMORY_BYTES_A_CYCLE / gpu.multiprocessors
+    in_mma = _LAUNCH_CYCLES + least * (2 if how.itemsize == 2 and step.channels_last else 3)
+    here = _true_cycles(fused) if fused else float("inf")
+    if convolving + pooling < min(here, in_mma):
+        raise Unfused("a pooling launch of its own costs less than fusing would")
+    context.prefer(not fused or here < 1.1 * in_mma, "its tiles would waste too much on this pool")
+
+
+def _true_cycles(layout: Layout) -> float:
+    return cycles(layout) * _tiles(layout) / layout.nominal_tiles
+
+
+def _tiles(layout: Layout) -> int:
+    depth, height, width = layout.step.problem.result_sizes
+    return layout.tiles(layout.step.x.shape[N] * depth, height, width)
+
+
+def _launches(layout: Layout, context: Context) -> list[Launch]:
+    step, tiles = layout.step, _tiles(layout)
+    depth, height, width = step.problem.axes
+    result_depth, result_height, result_width = step.problem.result_sizes
+    strips, bands = layout.cuts(result_height, result_width)
+    weight_units = layout.filter_tiles * layout.weight_bytes // UNIT_BYTES
+    positions = (tiles // layout.filter_tiles if layout.is_joined else bands) * layout.tile_step
+    require(max(tiles, positions, weight_units) < _LARGEST_COUNT, "tiles and positions are counted in 32 bits")
+    macros = (
+        *tensor_cores.family_constants(step, layout.shape.math),
+        *_window_constants(step),
+        *_plane_constants(step, layout.shape),
+        *_pool_constants(layout),
+        *_tile_constants(layout),
+        *constants(STRIPS=strips if layout.shape.is_known else RUN_TIME),
+    )
+    sizes = flatten(
+        (step.x.steps, step.y.steps, step.problem.sizes, depth.before, height.before),
+        (height.out, width.out, result_height, result_width, map(divider, (strips, bands, result_depth))),
+        (step.x.shape[N], tiles, step.bias.steps[0] if step.bias else 0),
+    )
+    packed = context.scratch((weight_units * UNIT_BYTES,), UINT8)
+    packers = weight_units // layout.shape.math.parts // _PACKING_THREADS
+    weight_layout = tensor_cores.weight_words(step.weight)
+    packing = Launch(
+        SOURCE, "conv_wgmma_pack", macros, (packers,), _PACKING_THREADS, (step.weight, packed), weight_layout
+    )
+    arrays, grid = (step.x, packed, step.bias, step.y), (layout.blocks(tiles),)
+    return [
+        replace(packing, summary="weights, as the tensor cores read them"),
+        Launch(SOURCE, "conv_wgmma", macros, grid, THREADS, arrays, sizes, layout.shared_bytes, _summary(layout)),
+    ]
+
+
+def _window_constants(step: ConvStep) -> Constants:
+    named = {
+        f"{quantity.upper()}_{letter}": getattr(axis, quantity)
+        for letter, axis in zip("DHW", step.problem.axes, strict=True)
+        for quantity in ("kernel", "stride", "dilation")
+    }
+    return constants(CHANNELS=step.group_channels, FILTERS=step.group_filters, GROUPS=step.groups, **named)
+
+
+def _plane_constants(step: ConvStep, shape: Shape) -> Constants:
+    depth, height, width = step.problem.axes
+    has_depth = not (depth.is_identity and depth.size == 1)
+    _, result_height, result_width = step.problem.result_sizes
+    of_plane = {
+        "PAD_TOP": height.before,
+        "HEIGHT": height.size,
+        "WIDTH": width.size,
+        "SUM_HEIGHT": height.out,
+        "SUM_WIDTH": width.out,
+        "RESULT_HEIGHT": result_height,
+        "RESULT_WIDTH": result_width,
+        "X_STEP_H": step.x.steps[H],
+        "Y_STEP_H": step.y.steps[H],
+    }
+    knows_channel_steps = step.channels_last or (shape.is_known and not has_depth)
+    return constants(
+        **{name: value if shape.is_known else RUN_TIME for name, value in of_plane.items()},
+        HAS_DEPTH=has_depth,
+        RESULT_DEPTH=RUN_TIME if has_depth else 1,
+        PAD_LEFT=width.before,
+        X_STEP_C=step.x.steps[C] if knows_channel_steps else RUN_TIME,
+        Y_STEP_C=step.y.steps[C] if knows_channel_steps else RUN_TIME,
+        X_STEP_W=step.x.steps[W],
+        Y_STEP_W=step.y.steps[W],
+        CHANNELS_LAST=step.channels_last,
+    )
+
+
+def _pool_constants(layout: Layout) -> Constants:
+    pool, (_, height, width) = layout.step.problem.pool, layout.pools
+    return constants(
+        POOL_H=height.kernel,
+        POOL_W=width.kernel,
+        POOL_STRIDE_H=height.stride,
+        POOL_TOP=height.before,
+        POOL_LEFT=width.before,
+        POOL_IS_PADDED=layout.pool_is_padded,
+        POOL_DIVISOR=_divisor(pool) if pool else 1,
+    )
+
+
+def _tile_constants(layout: Layout) -> Constants:
+    tile = layout.tile
+    return constants(
+        POSITIONS=tile.positions,
+        FILTER_BLOCKS=tile.filter_blocks,
+        ROW_PASSES=tile.row_passes,
+        DEPTH=tile.depth,
+        RESIDENT=tile.resident,
+        FOLDED=layout.is_folded,
+        RUNS=layout.runs,
+        FLUSH=layout.flushes,
+        JOINED=layout.is_joined,
+        STRIP=layout.strip,
+        PITCH=layout.pitch,
+        ROWS=layout.rows if layout.is_joined else 1,
+        GROUP_STEP=layout.group_step,
+        TEAM_STEP=layout.team_step,
+        TILE_STEP=layout.tile_step,
+        USED=layout.used,
+        SPAN=layout.span,
+        PIECE=layout.piece,
+        ALONG_ROWS=layout.is_along_rows,
+        SHARE=layout.share,
+        BATCH=ceil_div(layout.rounds, layout.batches),
+        STORE_WIDTH=layout.store_width,
+        STAGES=layout.stages,
+        REGISTERS=layout.registers,
+        SHARED_BYTES=layout.shared_bytes,
+    )
+
+
+def _summary(layout: Layout) -> str:
+    tile, how = layout.tile, layout.shape.math
+    return (
+        f"Hopper tensor cores ({how.name}): {64 * tile.filter_blocks} filters x "
+        f"{2 * tile.positions // tile.filter_blocks} positions, in {'columns' if tile.in_columns else 'rows'} of "
+        f"strips {layout.strip} wide, {layout.stages} stages of {layout.units * how.unit}x{layout.stage_taps} terms, "
+        f"loads of {layout.piece * how.itemsize} bytes, {'resident' if tile.resident else 'streamed'} weights"
+    )

@@ -1,0 +1,112 @@
+"""Chooses the tile of conv_wgmma.cu: of the few that make sense, the one that costs a multiprocessor fewest cycles."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpupool.cuda.plan.conv_mma.shape import Shape
+from gpupool.cuda.plan.conv_wgmma.layout import Layout, Tile, phases
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.steps import ConvStep
+from gpupool.cuda.plan.tensor_cores import L2_BYTES_A_CYCLE, UNIT_BYTES
+from gpupool.problem import ceil_div
+
+_POSITIONS = (32, 64, 96, 128, 144, 160, 176, 192)  # 512 threads have no registers for more
+_LINE_BYTES = 128  # that shared memory and L1 together move in a cycle
+_SECTOR_BYTES = 32
+_LOAD_LATENCY = 1100
+_STAGE_CYCLES = 40  # in which the tensor cores wait for a stage's barriers
+_START_CYCLES = 3000
+_UNHIDDEN = 0.15  # the share of a lesser cost that fails to overlap with the greatest
+
+
+def best_layout(step: ConvStep, shape: Shape, gpu: Gpu, forced: Mapping[str, Any]) -> Layout | None:
+    """Positions are placed first, in stages of a likely size; then the best few get every kind of stage."""
+
+    def fitting(tiles: Iterator[Tile]) -> list[Layout]:
+        unique = dict.fromkeys(replace(tile, **forced) for tile in tiles)
+        layouts = (Layout(step, shape, tile, gpu) for tile in unique)
+        return sorted((layout for layout in layouts if layout.fits), key=cycles)
+
+    height = step.problem.axes[1]
+    placed = fitting(_placements(step, shape, phases(height))) or fitting(_placements(step, shape, height.kernel))
+    leaders = [
+        layout
+        for blocks in (1, 2)
+        for layout in [layout for layout in placed if layout.tile.filter_blocks == blocks][:4]
+    ]
+    staged = fitting(tile for layout in leaders for tile in _stagings(layout))
+    return staged[0] if staged else None
+
+
+def _placements(step: ConvStep, shape: Shape, row_passes: int) -> Iterator[Tile]:
+    width = step.problem.axes[2]
+    reach = 0 if shape.channels < 8 else (width.span - 1) // width.stride
+    overlap = shape.columns.overlap
+    narrowed = [(pitch - reach - overlap) // 2 * 2 for pitch in (16, 32, 64)]
+    strips = [(strip, False) for strip in (0, 16, 32, 64, *narrowed) if strip >= 0] + [(8, True), (16, True)]
+    depth = 4 if step.problem.taps == 1 and shape.channels >= 8 * shape.math.unit else 1
+    for positions, (strip, in_columns), blocks in itertools.product(_POSITIONS, strips, (1, 2)):
+        if blocks == 1 or shape.filters > 64:
+            yield Tile(positions, strip, in_columns, blocks, row_passes, depth, False)
+            if depth > 1:
+                yield Tile(positions, strip, in_columns, blocks, row_passes, 2, False)
+
+
+def _stagings(layout: Layout) -> Iterator[Tile]:
+    height = layout.step.problem.axes[1]
+    passes = {phases(height) * multiple for multiple in (1, 2, 3)} | {height.kernel}
+    for row_passes, depth, resident in itertools.product(sorted(passes), (1, 2, 3, 4), (False, True)):
+        yield replace(layout.tile, row_passes=row_passes, depth=depth, resident=resident)
+
+
+def cycles(layout: Layout) -> float:
+    tiles = layout.nominal_tiles
+    blocks = layout.blocks(tiles)
+    l2_rate = L2_BYTES_A_CYCLE * min(layout.gpu.multiprocessors / blocks, 2)
+    start = _START_CYCLES + (layout.weight_bytes if layout.tile.resident else layout.stage_bytes) / l2_rate
+    return float(start + ceil_div(tiles, blocks) * _tile_cycles(layout, l2_rate))
+
+
+def _tile_cycles(layout: Layout, l2_rate: float) -> float:
+    tile, how = layout.tile, layout.shape.math
+    products = layout.tile_taps * tile.depth * how.parts
+    streamed = 0 if tile.resident else layout.weight_bytes
+    loaded = layout.steps * layout.used * layout.runs * layout.units * UNIT_BYTES
+    stored = 2 * 64 * tile.positions * how.itemsize / (4 if layout.is_pooled else 1)
+    fetched, load_lines, sent, store_lines = _traffic(layout, loaded, stored)
+    operands = 2 * products * (64 + tile.positions) * 2 * UNIT_BYTES
+    shared_memory = (operands + streamed + loaded * how.parts + 2 * stored) / _LINE_BYTES + load_lines + store_lines
+    # Two teams load, each a batch at a time, and each cell costs a few instructions on the way.
+    instructions = layout.rounds * (
+        40 + layout.round_loads * 2 + layout.round_words * 3 * (how.itemsize > 2) * how.parts
+    )
+    costs = (
+        products * tile.positions + layout.steps * _STAGE_CYCLES * (1 + layout.flushes),
+        shared_memory,
+        (fetched + streamed + sent) / l2_rate,
+        layout.steps * (layout.batches * _LOAD_LATENCY + 2 * instructions) / 2,
+    )
+    # A team that does not flush holds two stages, and with few more the loaders cannot run ahead.
+    spare_stages = layout.stages - (1 if layout.flushes else 2)
+    starved = (1.5, 1.15, 1.03, 1)[min(spare_stages, 3)]
+    return float((max(costs) + _UNHIDDEN * (sum(costs) - max(costs)) + store_lines / 2) * starved)
+
+
+def _traffic(layout: Layout, loaded: float, stored: float) -> tuple[float, float, float, float]:
+    """The bytes that come from L2 and the lines that loads touch, then the same for stores."""
+    size, tile = layout.shape.math.itemsize, layout.tile
+    load_bytes, store_bytes = 32 * layout.piece * size, 32 * layout.store_width * size  # of one instruction
+    if layout.step.channels_last:
+        read = layout.pitch * UNIT_BYTES if layout.is_folded else layout.units * UNIT_BYTES
+        written = 64 * size
+        read_waste = max(_LINE_BYTES / 2 / read, 1.0)
+    else:
+        read = layout.pitch * size * layout.runs if tile.strip else 1024
+        written = (8 if tile.in_columns else min(layout.strip, 32)) * size // (2 if layout.is_pooled else 1)
+        read_waste = 1 + 2 * _SECTOR_BYTES / read
+    repeats = layout.shape.columns.kernel / layout.shape.columns.stride if layout.is_folded else 1
+    load_lines = loaded / load_bytes * (layout.runs * load_bytes / min(read, _LINE_BYTES) + 0.5)
+    store_lines = stored / min(written, store_bytes, _LINE_BYTES)
+    return loaded * read_waste / repeats, load_lines, stored * (1 + _SECTOR_BYTES / written), store_lines
