@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from gpupool.explanation import plans
 SMALLEST_FLOOR_US = 5
 # A launch that leaves more of the multiprocessors idle than this cannot fill the GPU.
 IDLE_SHARE = 0.25
-# Launches that only touch arrays this much smaller than the input, such as weight packing, need not fill it.
+# Launches that only touch arrays this much smaller than the data, such as weight packing, need not fill it.
 MINOR_SHARE = 0.25
 ALLOWED_STACK_BYTES = 32
 
@@ -46,19 +46,28 @@ def find(workload: Workload, spills: bool = False) -> list[Gap]:
         declined = "\n".join(dict.fromkeys(re.sub(r"(?<![\w-])\d[\d,.]*\b", "N", line) for line in plan.declined))
         for launch in plan.launches:
             gaps += _gaps_of(workload, launch, declined, spills)
+        gaps += _underfilled(workload, plan.launches)
     return list({gap[:3]: gap for gap in gaps}.values())
 
 
 def _gaps_of(workload: Workload, launch: Launch, declined: str, spills: bool) -> Iterator[Gap]:
     kernel = Path(launch.source).stem
-    is_major = max(view.size for view in launch.arrays if view) >= MINOR_SHARE * math.prod(workload.shape)
     if kernel.endswith("general"):
         yield Gap(workload, "general kernel", kernel, declined)
-    blocks = math.prod(launch.grid)
-    if is_major and blocks < (1 - IDLE_SHARE) * H100.multiprocessors:
-        yield Gap(workload, "cannot fill the GPU", kernel, detail=f"has {blocks} blocks of {launch.threads} threads")
     if spills and (stack := _stack_bytes(launch.source, launch.constants).get(launch.entry, 0)) > ALLOWED_STACK_BYTES:
         yield Gap(workload, "spills", kernel, detail=f"keeps {stack} bytes a thread on the stack")
+
+
+def _underfilled(workload: Workload, launches: Sequence[Launch]) -> Iterator[Gap]:
+    """Each kernel is judged by its largest launch: a small one after it only merges partial results."""
+    major_cells = MINOR_SHARE * max(math.prod(workload.shape), math.prod(workload.result_shape))
+    largest = {launch.source: launch for launch in sorted(launches, key=lambda launch: math.prod(launch.grid))}
+    for source, launch in largest.items():
+        blocks = math.prod(launch.grid)
+        is_major = max(view.size for view in launch.arrays if view) >= major_cells
+        if is_major and blocks < (1 - IDLE_SHARE) * H100.multiprocessors:
+            detail = f"has {blocks} blocks of {launch.threads} threads"
+            yield Gap(workload, "cannot fill the GPU", Path(source).stem, detail=detail)
 
 
 @functools.lru_cache(1024)

@@ -20,6 +20,10 @@ def test_a_tuned_kernel_that_fills_the_gpu_is_no_gap():
     assert gaps.find(WORKLOAD) == []
 
 
+def test_merging_the_parts_of_a_huge_window_is_no_gap():
+    assert gaps.find(replace(WORKLOAD, op="adaptive_max", shape=(1, 13, 4211, 4211), kernel=1)) == []
+
+
 def test_a_general_kernel_is_a_gap(monkeypatch):
     monkeypatch.setattr(kernels, "POOLING", kernels.POOLING[-1:])
     assert [(gap.kind, gap.kernel) for gap in gaps.find(WORKLOAD)] == [("general kernel", "pool_general")]
