@@ -30,9 +30,9 @@ class Source(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """`count` places along an axis, `gap` cells apart. Boxes start at a multiple of `grain`, less `before`."""
+    """`places` along an axis, `gap` cells apart. Boxes start at a multiple of `grain`, less `before`."""
 
-    count: int
+    places: int
     grain: int = 0
     gap: int = 1
     before: int = 0
@@ -147,7 +147,7 @@ def box_of(
     layout, unit = _layout_and_unit(source, channels, columns)
     aligned_columns = {"Planes": unit, "Pixels": 1, "Rows": unit // math.gcd(unit, source.channels)}[layout]
     skip = -columns.before % aligned_columns
-    sides = Sides(images, channels.count, rows.count, round_up(skip + columns.count, aligned_columns))
+    sides = Sides(images, channels.places, rows.places, round_up(skip + columns.places, aligned_columns))
     cluster = reading.cluster if layout == "Pixels" else 1
     pitches = _pitches(layout, sides, unit, reading)
     cells = sides.channels * pitches.channels if layout == "Planes" else images * pitches.images
@@ -167,9 +167,9 @@ def _layout_and_unit(source: Source, channels: Reach, columns: Reach) -> tuple[s
     row_unit = source.row_unit if columns.gap == 1 and source.border == "zeros" else 1
     if not source.channels_last:
         return "Planes", math.gcd(row_unit, columns.grain)
-    pixel_unit = math.gcd(source.channel_unit, channels.count, channels.grain)
+    pixel_unit = math.gcd(source.channel_unit, channels.places, channels.grain)
     row_unit = math.gcd(row_unit, columns.grain * source.channels)
-    if channels.count == source.channels and not channels.grain and row_unit > pixel_unit:
+    if channels.places == source.channels and not channels.grain and row_unit > pixel_unit:
         return "Rows", row_unit
     return "Pixels", pixel_unit
 

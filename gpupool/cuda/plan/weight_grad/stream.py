@@ -112,7 +112,8 @@ def prepare(step: WeightGradientStep, gpu: Gpu) -> tuple[WeightGradientStep, Out
     image = math.prod(axis.out for axis in axes)
     positions = min(max(_NOMINAL_BATCH * image, _NOMINAL_POSITIONS[0]), _NOMINAL_POSITIONS[1])
     mixes_images = step.x.shape[N] >= _SMALL_BATCH
-    return step, Outline(gpu, x, dy, axes, *step.weight_shape[:3], ceil_div(positions, image), mixes_images, fixed)
+    groups, filters, channels = step.weight_shape[:3]
+    return step, Outline(gpu, x, dy, axes, groups, filters, channels, ceil_div(positions, image), mixes_images, fixed)
 
 
 def _nominal(axis: Axis) -> Axis:

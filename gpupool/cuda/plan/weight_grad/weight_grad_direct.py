@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from gpupool.cuda.plan.gpu import WARP
-from gpupool.cuda.plan.launch import Context, Launch, constants, power_of_two_below, require
+from gpupool.cuda.plan.launch import Context, Declined, Launch, constants, power_of_two_below, require
 from gpupool.cuda.plan.steps import N, WeightGradientStep
 from gpupool.cuda.plan.weight_grad.box import Box, Reading, Sides, Source
 from gpupool.cuda.plan.weight_grad.finish import partial_sums
@@ -26,12 +26,13 @@ from gpupool.cuda.plan.weight_grad.stream import (
 from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS
 
-_MOST_ROW_TAPS = 32
+_MOST_ROW_TAPS, _MOST_FILTERS, _MOST_CHANNELS = 32, 8, 4  # of a thread
+_FEW_TAPS = 3
 _MOST_SUMS = {4: 64, 8: 36}  # of a thread, by their size
 _MOST_PRODUCTS = 1600  # of a patch, which is unrolled
 _HIGHEST_SPAN, _WIDEST_SPAN = 16, 80  # of a thread's taps
 _LONGEST_SUM = 4096  # float32 terms in one chain of additions
-_THREADS = range(64, 257)
+_THREADS = 128, 256  # at most
 _ADDRESS_REGISTERS = 40
 _PATCH_INSTRUCTIONS = 10
 _RAGGED_SHARE = 0.05  # more instructions for each axis that patches do not divide
@@ -81,8 +82,8 @@ class Tile:
 def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
     step, outline = prepare(step, context.gpu)
     chosen = best_tile(outline)
-    require(chosen, "no tile fits")
-    assert chosen
+    if not chosen:
+        raise Declined("no tile fits")
     tile = context.tile(chosen)
     stream = stream_of(outline, tile)
     require(stream.blocks, "the tile does not fit")
@@ -247,31 +248,32 @@ def _own_weights(outline: Outline) -> Iterator[Tile]:
     taps_h = even_splits(height.kernel, min(most // taps_w, ceil_div(_HIGHEST_SPAN, height.dilation)))
     for rows, columns in dict.fromkeys([(taps_h, taps_w), (1, taps_w), (1, 1)]):
         room = most // (rows * columns)
-        channels = outline.channels if 2 * outline.channels <= room and outline.channels <= 4 else 1
-        channels = channels if rows * columns > 3 else even_splits(outline.channels, 4)
-        filters = even_splits(outline.filters, min(power_of_two_below(room // channels), 8))
-        yield Tile(rows, columns, filters, even_splits(outline.channels, max(channels, min(room // filters // 2, 4))))
+        if rows * columns <= _FEW_TAPS:
+            channels = even_splits(outline.channels, _MOST_CHANNELS)
+        else:
+            channels = outline.channels if outline.channels <= min(room // 2, _MOST_CHANNELS) else 1
+        filters = even_splits(outline.filters, min(power_of_two_below(room // channels), _MOST_FILTERS))
+        spare = min(room // filters // 2, _MOST_CHANNELS)
+        yield Tile(rows, columns, filters, even_splits(outline.channels, max(channels, spare)))
 
 
 def _with_patches(outline: Outline, tile: Tile) -> Iterator[Tile]:
+    """Sides that divide the plane need no masks, and widths of 4 and 8 are read in whole vectors."""
     _, height, width = outline.axes
-    heights = {even_splits(height.out, most) for most in (1, 2, 4, 8)} | {min(height.out, 7)}
+    heights = {even_splits(height.out, most) for most in (1, 2, 4, 8)} | (
+        {min(height.out, 7)} if outline.fixed else set()
+    )
     widths = {even_splits(width.out, most) for most in (1, 2, 4, 8)} | {4, 8} | ({7} if width.out % 7 == 0 else set())
     for rows, columns in itertools.product(sorted(heights), sorted(widths)):
         patch = replace(tile, patch_rows=rows, patch_columns=columns)
-        if (
-            patch.products <= _MOST_PRODUCTS
-            and _registers(outline, patch) <= _MOST_REGISTERS
-            and (outline.fixed or rows != 7)
-        ):
+        if patch.products <= _MOST_PRODUCTS and _registers(outline, patch) <= _MOST_REGISTERS:
             yield patch
 
 
 def _with_owners(outline: Outline, tile: Tile) -> Iterator[Tile]:
-    filter_lanes, channel_lanes = (
-        ceil_div(outline.filters, tile.own_filters),
-        ceil_div(outline.channels, tile.own_channels),
-    )
+    """Several whole groups if they are small, and else a part of one that is as square as can be."""
+    filter_lanes = ceil_div(outline.filters, tile.own_filters)
+    channel_lanes = ceil_div(outline.channels, tile.own_channels)
     lanes = filter_lanes * channel_lanes
     whole = outline.filters % tile.own_filters == 0 and outline.channels % tile.own_channels == 0
     if lanes <= WARP and whole and outline.groups > 1:
@@ -285,9 +287,10 @@ def _with_owners(outline: Outline, tile: Tile) -> Iterator[Tile]:
 
 
 def _with_spots(outline: Outline, tile: Tile) -> Iterator[Tile]:
+    """The threads that the owners leave go across columns, then rows, then images. Small patches get more passes."""
     _, height, width = outline.axes
     across, down = ceil_div(width.out, tile.patch_columns), ceil_div(height.out, tile.patch_rows)
-    for threads in (128, 256):
+    for threads in _THREADS:
         spots = max(threads // tile.owners, 1)
         for column_lanes in sorted({even_splits(across, min(spots, most)) for most in (2, 8, 32, 256)}):
             row_lanes = even_splits(down, spots // column_lanes)
@@ -295,5 +298,4 @@ def _with_spots(outline: Outline, tile: Tile) -> Iterator[Tile]:
             images = power_of_two_below(room) if outline.mixes_images else 1
             laid = replace(tile, images=images, row_lanes=row_lanes, column_lanes=column_lanes)
             enough = even_splits(ceil_div(across, column_lanes), max(_MOST_PRODUCTS // 2 // tile.products, 1))
-            if laid.threads in _THREADS or threads == 128:
-                yield from (replace(laid, passes=count) for count in {1, min(enough, 2), min(enough, 4), enough})
+            yield from (replace(laid, passes=count) for count in {1, min(enough, 2), min(enough, 4), enough})
