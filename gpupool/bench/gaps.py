@@ -17,7 +17,7 @@ from gpupool.explanation import plans
 SMALLEST_FLOOR_US = 5
 # A launch that leaves more of the multiprocessors idle than this cannot fill the GPU.
 IDLE_SHARE = 0.25
-# Launches that only touch arrays this much smaller than the data, such as weight packing, need not fill it.
+# Launches that only touch arrays this much smaller than the input, such as weight packing, need not fill it.
 MINOR_SHARE = 0.25
 ALLOWED_STACK_BYTES = 32
 
@@ -60,7 +60,7 @@ def _gaps_of(workload: Workload, launch: Launch, declined: str, spills: bool) ->
 
 def _underfilled(workload: Workload, launches: Sequence[Launch]) -> Iterator[Gap]:
     """Each kernel is judged by its largest launch: a small one after it only merges partial results."""
-    major_cells = MINOR_SHARE * max(math.prod(workload.shape), math.prod(workload.result_shape))
+    major_cells = MINOR_SHARE * math.prod(workload.shape)
     largest = {launch.source: launch for launch in sorted(launches, key=lambda launch: math.prod(launch.grid))}
     for source, launch in largest.items():
         blocks = math.prod(launch.grid)
