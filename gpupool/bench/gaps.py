@@ -61,11 +61,11 @@ def _gaps_of(workload: Workload, launch: Launch, declined: str, spills: bool) ->
 def _underfilled(workload: Workload, launches: Sequence[Launch]) -> Iterator[Gap]:
     """Each kernel is judged by its largest launch: a small one after it only merges partial results."""
     major_cells = MINOR_SHARE * math.prod(workload.shape)
-    largest = {launch.source: launch for launch in sorted(launches, key=lambda launch: math.prod(launch.grid))}
+    major = [launch for launch in launches if max(view.size for view in launch.arrays if view) >= major_cells]
+    largest = {launch.source: launch for launch in sorted(major, key=lambda launch: math.prod(launch.grid))}
     for source, launch in largest.items():
         blocks = math.prod(launch.grid)
-        is_major = max(view.size for view in launch.arrays if view) >= major_cells
-        if is_major and blocks < (1 - IDLE_SHARE) * H100.multiprocessors:
+        if blocks < (1 - IDLE_SHARE) * H100.multiprocessors:
             detail = f"has {blocks} blocks of {launch.threads} threads"
             yield Gap(workload, "cannot fill the GPU", Path(source).stem, detail=detail)
 
