@@ -83,6 +83,9 @@ class _Reduction:
         """The state of every window of a block whose first cell is at `origin` of the plane."""
         if cells.size > BLOCK_CELLS and all(axis.out == 1 for axis in axes):
             return self._reduce_huge_window(cells, axes, origin)
+        if self._reducer is SUM and cells.flags.c_contiguous and all(map(_is_one_whole_window, axes)):
+            plane = math.prod(cells.shape[2:])  # whole planes are summed as one run each
+            cells, axes = cells.reshape(*cells.shape[:2], 1, 1, plane), (Axis(), Axis(), Axis(plane, 1, plane, plane))
         order = _working_order(cells)
         state = self._states(cells, order, origin)
         # Outer axes go first, since they shrink the block in long runs; but ties are settled in row-major order.
@@ -137,6 +140,10 @@ class _Reduction:
         replaces |= earlier_at < 0
         replaces &= later_at >= 0
         return np.where(replaces, later, earlier), np.where(replaces, later_at, earlier_at)
+
+
+def _is_one_whole_window(axis: Axis) -> bool:
+    return (axis.out, axis.kernel, axis.dilation, axis.before) == (1, axis.size, 1, 0)
 
 
 def _working_order(cells: NDArray[Any]) -> Order:

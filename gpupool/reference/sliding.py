@@ -46,10 +46,19 @@ def slide(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
         cells, axis = _without_idle_taps(axis).part(range(axis.out))
         before = min(axis.before, axis.reach)
         state = _padded(_every(state, dim, cells.start, len(cells), 1), dim, before, axis.reach, reducer)
+        if axis.stride == 1 and axis.span <= axis.out and len(state) == 1 and state[0].size:
+            return (_slide_as_one_row(state[0], dim, axis, reducer),)
     if reducer.ufunc and _are_bins(axis) and (reducer.ufunc is np.add or not _is_innermost(state[0], dim)):
         covered = _every(state, dim, 0, axis.out * axis.kernel, 1)
         return tuple(_reduce_bins(array, dim, axis.out, reducer.ufunc) for array in covered)
     return _halve(state, dim, axis.out, axis.kernel, axis.stride if axis.out > 1 else 0, axis.dilation, reducer)
+
+
+def _slide_as_one_row(dense: NDArray[Any], dim: int, axis: Axis, reducer: Reducer) -> NDArray[Any]:
+    """NumPy starts a loop for each row, so short rows go faster end to end. Windows that span two are left out."""
+    row, step = dense.ravel("K"), dense.strides[dim] // dense.itemsize * axis.dilation
+    (slid,) = _halve((row,), 0, row.size - (axis.kernel - 1) * step, axis.kernel, 1, step, reducer)
+    return np.ndarray((*dense.shape[:dim], axis.out, *dense.shape[dim + 1 :]), slid.dtype, slid, 0, dense.strides)
 
 
 def _are_bins(axis: Axis) -> bool:
