@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import gpupool as gp
+from gpupool.cuda import executable
+from gpupool.problem import Pooling, adaptive_axes
 from tests.cuda import pooling_cases as cases
+from tests.devices import assert_close
 from tests.emulator import ALL_ORDERS
 
 FIRST = {"layout": "channels_first"}
@@ -33,6 +36,28 @@ def test_teams_and_parts_agree_on_the_first_maximum(gpu, channels, members, part
 def test_the_cells_beside_a_window_never_get_the_index(gpu, fill, nan_policy):
     x = np.full((1, 2, 30, 45), fill, "f2")
     gpu.check(gp.max_pool2d, x, 11, 11, 3, return_indices=True, nan_policy=nan_policy, kernel="pool_bins")
+
+
+@pytest.mark.parametrize("view", [np.s_[:, ::-1], np.s_[..., ::-1], np.s_[:, ::-1, ::-1, ::-1]], ids=str)
+def test_a_flipped_photograph_keeps_its_bins(gpu, view):
+    x = cases.image(np.random.default_rng(0), (1, 3, 35, 53), "u1", True, view="dense")[view]
+    gpu.check(gp.avg_pool2d, x, 16, kernel="pool_bins", **FIRST)
+
+
+def test_a_part_of_an_adaptive_axis_keeps_its_windows(gpu):
+    x = cases.image(np.random.default_rng(0), (1, 2, 1, 1, 500), "f4", False, False, "dense")
+    *outer, whole = adaptive_axes([500], 23)
+    cells, part = whole.part(range(5, 16))
+
+    def task(engine, x):
+        y = engine.empty((1, 2, 1, 1, part.out), x.dtype)
+        engine.pool(Pooling((*outer, part), "avg"), x, y)
+        return (y,)
+
+    with gpu.forced("pool_bins"):
+        (got,) = executable.run(task, gpu.put(x[..., cells.start : cells.stop]))
+    want = [x[..., whole.start(i) : whole.stop(i)].mean(-1, np.float64) for i in range(5, 16)]
+    assert_close(gp.asnumpy(got), np.stack(want, -1))
 
 
 def test_a_window_of_only_padding_reads_nothing(gpu):

@@ -1,15 +1,15 @@
 """Plans pool_bins.cu, which takes large and uneven windows, and costs a read of each cell for each window."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpupool.cuda.plan.gpu import WARP, Gpu
 from gpupool.cuda.plan.launch import Context, Launch, constants, power_of_two_above, power_of_two_below, require
-from gpupool.cuda.plan.pooling.job import Job, evened, forward_job
+from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, evened, forward_job
 from gpupool.cuda.plan.pooling.units import Units, cut, unit_constants, unit_words
-from gpupool.cuda.plan.pooling.windows import with_long_rows
+from gpupool.cuda.plan.pooling.windows import pattern, with_long_rows
 from gpupool.cuda.plan.steps import PoolStep
 from gpupool.problem import ceil_div
 
@@ -31,7 +31,7 @@ class Team:
 
 
 def plan(step: PoolStep, context: Context) -> list[Launch]:
-    job = with_long_rows(forward_job(step, context.gpu))
+    job = with_long_rows(_ascending(forward_job(step, context.gpu)))
     units = cut(job)
     items = job.axes[0].kernel * job.axes[1].kernel * units.count
     vectors = job.channels // units.channels
@@ -69,6 +69,29 @@ def plan(step: PoolStep, context: Context) -> list[Launch]:
         "pool_bins", team.parts, f"{team.members * team.parts} threads to a window, {units.cells} cells a read"
     )
     return [first, launch("pool_bin_parts", 1, f"merges {team.parts} parts of each window")] if split else [first]
+
+
+def _ascending(job: Job) -> Job:
+    """Flipped cells are read forwards, in whole chunks, and their far fewer results are written backwards."""
+    if job.cells.steps[PIXEL] < 0:
+        job = _flipped(job, PIXEL, job.channels)
+    width = job.axes[2]
+    if job.cells.steps[WIDTH] < 0 and not job.indices and pattern(width) in ("Whole", "Inside"):
+        job = _flipped(job, WIDTH, width.reach)
+        job = replace(job, problem=replace(job.problem, axes=(*job.axes[:2], replace(width, size=width.reach))))
+    return job
+
+
+def _flipped(job: Job, axis: int, cells: int) -> Job:
+    """With the first `cells` along an axis, and all the windows, in reverse."""
+    outer = (slice(None),) * axis
+    backwards = (*outer, slice(None, None, -1))
+    return replace(
+        job,
+        cells=job.cells[(*outer, slice(cells))][backwards],
+        windows=job.windows[backwards],
+        indices=job.indices and job.indices[backwards],
+    )
 
 
 def _team(job: Job, units: Units, items: int, lanes: int, batch: int, gpu: Gpu) -> Team:

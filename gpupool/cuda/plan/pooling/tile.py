@@ -13,7 +13,12 @@ from gpupool.views import WIDEST_ACCESS
 _WORD = 4
 _CACHE_LINE = 128
 _THREAD_BYTES = 32  # in flight for each thread, which keeps the memory busy
+_STAGED_THREAD_BYTES = 48  # more, since a block also spends time between its loads
+_MOST_THREAD_BYTES = 256
 _LONGEST_SIDE = 32
+_LIVE_REGISTERS = 64
+_HELD_REGISTERS = 48  # of results that wait for a barrier
+_EXTRA_REGISTERS = 32  # for wide staged windows, where shared memory limits the resident threads anyway
 _WIDE_OVERLAP = 6  # from which L1 no longer serves the halo fast enough
 MOST_UNROLLED = 1024  # cells of a tile, which bounds the time to compile
 
@@ -134,7 +139,7 @@ def _across_channels(job: Job) -> Tile:
     strided_overlap = any(_overlap(axis) and axis.stride > 1 for axis in job.axes)
     vector_bytes = 8 if strided_overlap else WIDEST_ACCESS
     if job.overlap == 1 and not job.backward:
-        vector_bytes = min(max(power_of_two_below(256 // job.problem.taps), _WORD), vector_bytes)
+        vector_bytes = min(max(power_of_two_below(_MOST_THREAD_BYTES // job.problem.taps), _WORD), vector_bytes)
     most = min(max(vector_bytes // job.cells.itemsize, 1), WIDEST_ACCESS // job.windows.itemsize)
     channels = math.gcd(job.channels, min(most, 4) if job.indices else most)
     rows = max(_side(height), 2) if _overlap(height) and not job.backward else _side(height)
@@ -161,10 +166,8 @@ def _along_rows(job: Job) -> Tile:
     depth, height, width = job.axes
     step, chunk = width.stride * job.channels, _chunk(job)
     written = 0 if job.backward else job.channels * max(view.itemsize for view in job.arrays[1:] if view)
-    columns = 1
-    while (columns * step < chunk or columns * step % min(chunk, _word_cells(job))) and (
-        columns * written < WIDEST_ACCESS
-    ):
+    columns, word = 1, min(chunk, _word_cells(job))
+    while (columns * step < chunk or columns * step % word) and columns * written < WIDEST_ACCESS:
         columns *= 2
     tile = Tile(_side(depth), _side(height), columns, job.channels)
     return _filled(job, tile, _THREAD_BYTES if chunk > 1 or job.cells.itemsize == 8 else 2 * _THREAD_BYTES)
@@ -183,22 +186,15 @@ def _repays_staging(job: Job) -> bool:
     width = job.axes[2]
     chunk_bytes = _chunk(job) * job.cells.itemsize
     unaligned, sliding = chunk_bytes < 8, width.stride == 1
-    writes_much = sliding or job.backward
-    # Neighbouring threads would each store several narrow pieces.
     store_bytes = job.target.vector_width(WIDTH, PIXEL) * job.target.itemsize
-    in_pieces = (
-        store_bytes < chunk_bytes
-        if writes_much
-        else job.target.itemsize == 1 and store_bytes < _WORD <= chunk_bytes // 2
-    )
-    odd_step = bool((step := width.stride * job.channels) & (step - 1))
-    return (
-        _is_wide(job)
-        or chunk_bytes < _WORD
-        or in_pieces
-        or (unaligned and (writes_much or _is_line(job) or _is_narrow(job)))
-        or (writes_much and (odd_step or (sliding and _is_narrow(job))))
-    )
+    if _is_wide(job) or chunk_bytes < _WORD:
+        return True
+    if sliding or job.backward:  # most of the traffic is stores, which no cache gathers into whole sectors
+        odd_step = (width.stride * job.channels).bit_count() > 1
+        return unaligned or store_bytes < chunk_bytes or odd_step or (sliding and _is_narrow(job))
+    if unaligned:
+        return _is_line(job) or _is_narrow(job)
+    return job.target.itemsize == 1 and store_bytes < _WORD
 
 
 def _staged(job: Job) -> Tile:
@@ -210,28 +206,36 @@ def _staged(job: Job) -> Tile:
     unit = chunk // math.gcd(chunk, step)
     wanted = 3 if _overlap(width) else 1
     if _is_line(job):
-        wanted = max(min(_overlap(width), _LONGEST_SIDE - 4), ceil_div(48, step * job.cells.itemsize))
-    columns = min(
-        unit * (ceil_div(wanted, unit) | 1), _count(job, width) if job.has_fixed_size(width) else _LONGEST_SIDE
-    )
+        wanted = max(min(_overlap(width), _LONGEST_SIDE - 4), ceil_div(_STAGED_THREAD_BYTES, step * job.cells.itemsize))
+    longest = _count(job, width) if job.has_fixed_size(width) else _LONGEST_SIDE
+    columns = min(unit * (ceil_div(wanted, unit) | 1), longest)
     rows = _side(height, 1 if _is_wide(job) else 2)
     if job.has_fixed_size(height) and _count(job, height) <= 1.25 * rows:
         rows = _count(job, height)
     tile = Tile(_side(depth), rows, columns, channels)
     if not _is_line(job):
-        tile = _filled(job, tile, 48 if job.cells.itemsize >= _WORD else 96)
-    written = tile.width * (step if job.backward else channels)
-    one_store = channels == job.channels and job.target.vector_width(WIDTH, PIXEL) % written == 0
-    if job.indices and not job.backward:
-        one_store &= job.indices.vector_width(WIDTH, PIXEL) % written == 0
+        tile = _filled(job, tile, _STAGED_THREAD_BYTES * (1 if job.cells.itemsize >= _WORD else 2))
+    return _with_staging(job, replace(tile, height=_evened(job, height, tile.height)))
+
+
+def _with_staging(job: Job, tile: Tile) -> Tile:
+    """Results go straight out if each row of a tile is one store, and a warp's stores are adjacent."""
+    stride = job.axes[2].stride
+    written = tile.width * tile.channels * (stride if job.backward else 1)
+    targets = [job.cells] if job.backward else [view for view in job.arrays[1:] if view]
+    one_store = tile.channels == job.channels and all(
+        view.vector_width(WIDTH, PIXEL) % written == 0 for view in targets
+    )
     scattered = _is_narrow(job) and (tile.height > 1 or job.backward)
-    reads_much = not job.backward or width.stride == 1
-    tile = replace(tile, stage_source=reads_much, stage_target=scattered or not one_store)
-    return replace(tile, height=_evened(job, height, tile.height))
+    return replace(tile, stage_source=not job.backward or stride == 1, stage_target=scattered or not one_store)
 
 
 def _fits(job: Job, tile: Tile) -> bool:
     """Whether the tile's live values fit in registers, and its code in the time to compile."""
+    if unrolled(job, tile) > MOST_UNROLLED:
+        return False
+    if job.backward:
+        return new_cells(job, tile) * job.state_words <= _LIVE_REGISTERS
     depth, height, width = job.axes
     row = tile.width * tile.channels * job.state_words
     sliding = row * (height.kernel if tile.height > 1 and _overlap(height) else 1)
@@ -239,13 +243,9 @@ def _fits(job: Job, tile: Tile) -> bool:
         sliding = max(sliding, width.kernel * tile.channels * job.state_words)
     if depth.kernel > 1:
         sliding = max(sliding, row * tile.height * (depth.kernel if tile.depth > 1 else 1))
-    wide = _is_wide(job) and tile.is_staged
-    if job.backward:
-        live = new_cells(job, tile) * job.state_words <= 64
-    else:
-        held = row * tile.height * tile.depth if tile.stage_target else 0
-        live = sliding <= (96 if wide else 64) and held <= (80 if wide else 48)
-    return live and unrolled(job, tile) <= MOST_UNROLLED
+    held = row * tile.height * tile.depth if tile.stage_target else 0
+    extra = _EXTRA_REGISTERS if _is_wide(job) and tile.is_staged else 0
+    return sliding <= _LIVE_REGISTERS + extra and held <= _HELD_REGISTERS + extra
 
 
 def _shrinking(job: Job, tile: Tile) -> Iterator[Tile]:

@@ -26,6 +26,7 @@ from gpupool.views import WIDEST_ACCESS, View
 
 _SHARED_BYTES = 48 * KIB  # so that a multiprocessor holds several blocks, and their phases overlap
 _SHARED_BYTES_OF_A_THREAD = 800
+_MOST_LATE_RESULTS = 96
 _MOST_CHECKED_READS = 256  # of narrow integers, whose bounds checks are slow to compile
 _NAMES = ("CELLS", "WINDOWS", "ARGMAX")
 
@@ -172,16 +173,19 @@ class _Tiling:
 
 def require_regular(job: Job) -> None:
     require(not any(axis.bins for axis in job.axes), "the windows are uneven")
-    require(
-        all(max(axis.span, axis.stride, axis.before, axis.after) < 2**20 for axis in job.axes), "the window is huge"
-    )
+    longest = max(max(axis.span, axis.stride, axis.before, axis.after) for axis in job.axes)
+    require(longest < 2**20, "the window is huge")
+
+
+def _require_short_positions(tiling: _Tiling) -> None:
+    """Flat indices are worked out as 32-bit distances from a tile's origin."""
+    job = tiling.job
     _, height, width = job.problem.sizes
-    reach = sum(
-        64 * (axis.span + axis.stride) * step
-        for axis, step in zip(job.axes, (height * width, width, 1), strict=True)
-        if axis != Axis()
+    along = zip(job.axes, tiling.reached(0), (height * width, width, 1), strict=True)
+    furthest = sum((count - 1 + axis.before) * step for axis, count, step in along)
+    require(
+        not job.indices or job.indices.itemsize == 1 or furthest < 2**31, "a tile's indices would not fit in 32 bits"
     )
-    require(not job.indices or reach < 2**31, "a tile's indices would not fit in 32 bits")
 
 
 def launch(job: Job, tile: Tile, context: Context) -> Launch:
@@ -190,6 +194,7 @@ def launch(job: Job, tile: Tile, context: Context) -> Launch:
     tiling = _Tiling(job, tile)
     while sum(tiling.shared_parts) > _SHARED_BYTES and tiling.tile.threads > WARP:
         tiling = _Tiling(job, replace(tiling.tile, threads=tiling.tile.threads // 2))
+    _require_short_positions(tiling)
     shared_bytes = sum(tiling.shared_parts)
     require(shared_bytes <= context.gpu.shared_bytes, "a block's cells do not fit in shared memory")
     staged = (view for position, view in enumerate(job.arrays) if view and tiling.is_staged(position))
@@ -225,19 +230,22 @@ def launch(job: Job, tile: Tile, context: Context) -> Launch:
 def _constants(tiling: _Tiling, threads: int) -> Constants:
     job, tile = tiling.job, tiling.tile
     # Results that wait for the end let every load start first, but those of a tall tile would fill the registers.
-    late = tile.stage_target or math.prod(tile.sides) * tile.channels <= 96
-    return (
-        job.types
-        + constants(BACKWARD=job.backward, COUNT_PADDING=job.problem.count_padding, DIVISOR=job.uniform_divisor)
-        + constants(THREADS=threads, LEAST_BLOCKS=0 if late else 256 // threads, WRITE_LATE=late)
-        + constants(
-            CHANNELS=tile.channels, LANES=tiling.lanes, LANE_GROUPS=job.channels // tile.channels // tiling.lanes
-        )
-        + constants(
-            BOXED=tile.is_staged, BOX_N=tiling.box.samples, PLANES=RUN_TIME if job.cells.shape[PLANES] > 1 else 1
-        )
-        + sum((tiling.axis_constants(index) + tiling.array_constants(index) for index in range(3)), ())
+    late = tile.stage_target or math.prod(tile.sides) * tile.channels <= _MOST_LATE_RESULTS
+    shared = constants(
+        BACKWARD=job.backward,
+        COUNT_PADDING=job.problem.count_padding,
+        DIVISOR=job.uniform_divisor,
+        THREADS=threads,
+        LEAST_BLOCKS=0 if late else 256 // threads,  # which lets a tall tile have all the registers that it wants
+        WRITE_LATE=late,
+        CHANNELS=tile.channels,
+        LANES=tiling.lanes,
+        LANE_GROUPS=job.channels // tile.channels // tiling.lanes,
+        BOXED=tile.is_staged,
+        BOX_N=tiling.box.samples,
+        PLANES=RUN_TIME if job.cells.shape[PLANES] > 1 else 1,
     )
+    return sum((tiling.axis_constants(i) + tiling.array_constants(i) for i in range(3)), job.types + shared)
 
 
 def _summary(tile: Tile) -> str:
