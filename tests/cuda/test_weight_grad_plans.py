@@ -45,6 +45,15 @@ def test_a_usual_layer_fills_the_gpu_with_a_tiled_kernel(name, gpu):
     assert plan.scratch_bytes <= 64 * 2**20
 
 
+@pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+def test_the_unrolled_tile_is_bounded(batch, dtype):
+    tile = dict(sums_of(Layer(batch, 64, 64, (480, 641), 3, dtype).plan()).constants)
+    products = tile["WARP_FILTERS"] * tile["WARP_CHANNELS"] * tile["TAPS_H"] * tile["TAPS_W"]
+    products *= tile["DY_IMAGES"] * tile["DY_ROWS"] * tile["DY_COLUMNS"]
+    assert products / (16 * 8 * (16 if dtype == "f16" else 4)) <= 340
+
+
 def test_a_small_layer_takes_the_general_kernel():
     assert Layer(2, 3, 4, (8, 8), 3).plan().chosen == (GENERAL,)
 

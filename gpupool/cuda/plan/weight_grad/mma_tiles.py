@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpupool.cuda.plan.gpu import WARP
-from gpupool.cuda.plan.launch import round_up
+from gpupool.cuda.plan.launch import power_of_two_below, round_up
 from gpupool.cuda.plan.tensor_cores import FLUSH_TERMS, Math
 from gpupool.cuda.plan.weight_grad.box import Box, Reading, Sides
 from gpupool.cuda.plan.weight_grad.stream import (
@@ -180,9 +180,14 @@ def _with_positions(outline: Outline, how: Math, tile: Tile) -> Iterator[Tile]:
     shapes: dict[tuple[int, int, int], None] = {}
     for steps in (longest, ceil_div(longest, 2), ceil_div(longest, 4), 1):
         heights = [ceil_div(steps, share) for share in ((1, 2, 4) if tile.taps_h > 1 else (steps, 2, 1))]
-        for rows in (even_splits(outline.axes[1].out, most) for most in heights):
+        for rows in (_rows_within(outline, most) for most in heights):
             shapes |= {(images, rows, columns): None for images, columns in _spreads(outline, how, steps // rows)}
     return (replace(tile, images=images, rows=rows, columns=columns) for images, rows, columns in shapes)
+
+
+def _rows_within(outline: Outline, most: int) -> int:
+    """A plane of unknown size is likeliest to be a multiple of a power of two."""
+    return even_splits(outline.axes[1].out, most if outline.fixed else power_of_two_below(most))
 
 
 def _spreads(outline: Outline, how: Math, passes: int) -> Iterator[tuple[int, int]]:
@@ -190,6 +195,6 @@ def _spreads(outline: Outline, how: Math, passes: int) -> Iterator[tuple[int, in
     width, spots = outline.axes[2].out, 2 * how.unit
     widest = spots * even_splits(ceil_div(width, spots), passes)
     for columns in (widest, 2 * spots, spots, OCTET, *([4] if width <= 4 else [])):
-        images = passes * spots // columns if outline.mixes_images else 1
+        images = min(passes * spots // columns, passes * spots if outline.mixes_images else 1)
         if images and columns < width + spots and images * columns % spots == 0:
             yield images, columns
