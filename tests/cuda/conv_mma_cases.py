@@ -1,11 +1,14 @@
 """Seeded random calls that between them reach every path of the tensor-core kernel for sm_80 and later."""
 
+import contextlib
 import math
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import gpupool as gp
+from gpupool.cuda.plan.conv_mma import rules
 from gpupool.problem import ACTIVATIONS, BORDERS, POOLINGS
 from tests.cuda.conv_direct_cases import CONVOLUTIONS, noise, pick, random_geometry, random_view
 
@@ -14,6 +17,17 @@ CHANNELS = [1, 2, 3, 3, 4, 5, 8, 12, 13, 16, 20, 24, 32, 41, 72]
 FILTERS = [1, 8, 10, 16, 21, 32, 48, 64, 70, 128]
 POOLS = [(2, 2, 0), (2, 2, 0), (2, 2, 1), (3, 2, 1), (3, 2, 0), (3, 3, 0), (3, 1, 1), (4, 4, 0), (1, 2, 0)]
 MOST_TERMS = 6_000_000
+
+
+@contextlib.contextmanager
+def random_tiles(seed):
+    """The planner picks any tile that fits, and not only the small ones that suit small problems."""
+    random = np.random.default_rng(seed)
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(mock.patch.object(rules, "clocks", lambda layout: random.random()))
+        undo.callback(rules.choose_tile.cache_clear)
+        rules.choose_tile.cache_clear()
+        yield
 
 
 def random_pool(random, rank, outs):

@@ -11,7 +11,7 @@ from gpupool.cuda.plan.gpu import A100, EXAMPLES, H100, RTX_4090, T4
 from gpupool.cuda.plan.planner import forcing
 from gpupool.explanation import plans
 from tests.cuda.conv_direct_cases import CONVOLUTIONS, noise
-from tests.cuda.conv_mma_cases import random_call
+from tests.cuda.conv_mma_cases import random_call, random_tiles
 from tests.devices import assert_close
 from tests.emulator import ALL_ORDERS, SMALL_H100
 
@@ -148,10 +148,17 @@ def test_nan_and_inf_reach_only_their_own_windows(gpu, args, keywords, tile, rea
     assert np.isfinite(y.astype("f4")).any()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_calls(gpu, seed):
     op, args, keywords = random_call(seed)
-    gpu.check(op, *args, kernel=KERNEL, orders=ALL_ORDERS if seed % 6 == 0 else None, **keywords)
+    gpu.check(op, *args, kernel=KERNEL, orders=ALL_ORDERS, **keywords)
+
+
+@pytest.mark.parametrize("seed", range(40, 70))
+def test_random_tiles(gpu, seed):
+    op, args, keywords = random_call(seed)
+    with random_tiles(seed):
+        gpu.check(op, *args, kernel=KERNEL, **keywords)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
@@ -190,8 +197,8 @@ def test_a_strided_result_leaves_its_gaps_alone(gpu, last):
 
 def test_offsets_past_2_to_the_31(gpu):
     cells, weight, _ = operands((2, 8, 4, 16), (16, 8, 3, 3), "u1")
-    x = gpu.xp.zeros((2, 8, 4, 2**26), "u1")[..., -16:]
-    y = gpu.xp.zeros((2, 16, 4, 2**24 + 2**20), "f2")[..., -16:]
+    x = gpu.xp.empty((2, 8, 4, 2**26), "u1")[..., -16:]
+    y = gpu.xp.empty((2, 16, 4, 2**24 + 2**20), "f2")[..., -16:]
     x[...] = gpu.xp.asarray(cells)
     with gpu.forced(KERNEL):
         gp.conv2d(x, weight, padding=1, dtype="f2", out=y)

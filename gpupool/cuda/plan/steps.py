@@ -154,8 +154,10 @@ class ConvStep(_Filtering):
         # An instruction multiplies 16 filters, and a row of the window in whole words.
         row = self.group_channels * self.problem.axes[-1].kernel
         filled = self.group_filters / round_up(self.group_filters, 16) * row / round_up(row, 8 if is_half else 4)
+        if self.groups > 1 and self.channels_last:  # a block takes one group, which may be part of a memory sector
+            filled *= min(self.group_filters * self.y.itemsize / 32, 1)
         products_per_byte = self.terms / (self.x.nbytes + self.y.nbytes)
-        return speedup * filled > 1.15 and products_per_byte > (4 if is_float64 else 8)
+        return speedup * filled > 1.15 and products_per_byte > (4 if is_float64 else 5 if is_half else 8)
 
 
 @dataclass(frozen=True)

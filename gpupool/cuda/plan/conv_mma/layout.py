@@ -131,14 +131,18 @@ class Layout:
         value = 2 if shape.math == F64 else 1
         has_partial_sums = self.flushes * self.jobs > 1
         sums = 4 * self.warp_products * (value + has_partial_sums)
-        kept_rows = self.reads(shape.rows, tile.rows, tile.taps_h) if self.tap_columns > 1 else tile.rows
+        slides_down = self.tap_columns == 1 and shape.rows.dilation == 1  # and so is done with a row soon
+        kept_rows = tile.rows if slides_down else self.reads(shape.rows, tile.rows, tile.taps_h)
         inputs = 2 * kept_rows * tile.columns * shape.math.parts * value
+        if self.staging == "Planes" and self.tap_columns > 1:  # a vector brings cells that later taps need
+            vector = math.gcd(tile.columns * shape.columns.stride, shape.math.unit)
+            inputs += 2 * kept_rows * max(vector - tile.columns, 0) * value
         if self.jobs == 1 and self.steps <= 4 and not shape.rows.overlap:  # the first rows end before the last begin
             sums, inputs = 2 * sums // 3, inputs // 2
         carried = 4 * tile.fragments * tile.columns * shape.rows.overlap * value
         offsets = ceil_div(self.slots, 4) if tile.folded and self.staging == "Planes" else 0
         in_flight = 0 if self.is_asynchronous else self.thread_pieces * value + _ADDRESS_REGISTERS
-        others = 2 * tile.fragments * value + self.trades * _ADDRESS_REGISTERS + _OTHER_REGISTERS
+        others = (2 * tile.fragments + self.trades * _ADDRESS_REGISTERS) * value + _OTHER_REGISTERS
         return int(sums + max(inputs, in_flight) + carried + offsets + others)
 
     @staticmethod

@@ -10,7 +10,7 @@ from gpupool.cuda.plan.conv_mma.layout import Layout, Tile
 from gpupool.cuda.plan.conv_mma.shape import Shape
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import round_up
-from gpupool.cuda.plan.tensor_cores import EXACT, F64, TF32
+from gpupool.cuda.plan.tensor_cores import EXACT, F64, L2_BYTES_A_CYCLE, TF32
 from gpupool.problem import ceil_div
 
 # Clocks of one of a multiprocessor's four quarters, for an instruction of a warp. Others cost 1.
@@ -22,7 +22,6 @@ _PIECE_CLOCKS = 6
 _JOB_CLOCKS = 80
 _TILE_CLOCKS = 80
 # For a whole multiprocessor.
-_L2_BYTES_A_CLOCK = 24
 _MEMORY_BYTES_A_CLOCK = 13
 _FETCH_LATENCY = 1000
 _SECTOR_BYTES = 32
@@ -65,7 +64,7 @@ def _reluctance(layout: Layout) -> float:
 def _fullest_fragments(shape: Shape) -> int:
     """As many as a warp can hold, unless fewer leave less of the last tile empty."""
     needed = ceil_div(shape.filters, 16)
-    counts = range(min(2 if shape.math in (EXACT, F64) else 4, needed), 0, -1)
+    counts = range(min(3 if shape.math in (EXACT, F64) else 4, needed), 0, -1)
     return min(counts, key=lambda count: round_up(needed, count) * (count + 2) / count)
 
 
@@ -138,7 +137,7 @@ def clocks(layout: Layout) -> float:
     stalls = 1 + 2 / warps + 0.15 / blocks**2  # few warps cannot hide latency, and a lone block idles at its barriers
     costs = (
         tiles * layout.warps / min(warps, 4) * _warp_clocks(layout) * stalls,
-        tiles * _traffic(layout) / _L2_BYTES_A_CLOCK,
+        tiles * _traffic(layout) / L2_BYTES_A_CYCLE,
         tiles / blocks * layout.jobs * _FETCH_LATENCY * (1 if layout.is_asynchronous else 2),
     )
     return max(costs) + _UNHIDDEN * (sum(costs) - max(costs))
@@ -149,7 +148,8 @@ def _tile_count(layout: Layout) -> float:
     count = shape.groups * layout.filter_tiles * ceil_div(shape.batch, layout.tile.images) * shape.depth
     for line, extent in ((shape.rows, layout.height), (shape.columns, layout.width)):
         is_exact = shape.is_known or line.results <= extent
-        count *= ceil_div(line.results, extent) if is_exact else line.results / extent + 1
+        ragged = line.stride * line.pool_stride  # the last tile's waste weighs more where a plane has fewer results
+        count *= ceil_div(line.results, extent) if is_exact else line.results / extent + ragged
     return float(count)
 
 
