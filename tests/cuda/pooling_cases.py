@@ -113,7 +113,8 @@ def wide_windows(rng, gradient=False, kinds=("max", "min", "avg", "sum")):
 
 def check_last_window(gpu, kernel, shape, size, stride):
     """The last of a huge array's windows, which ends on its last cell. The emulator runs only the last blocks."""
-    x = gpu.xp.zeros(shape, "u1")
+    x = gpu.xp.empty(shape, "u1")
+    x[(-1, -1, *[slice(-size, None)] * (len(shape) - 2))] = 0
     x[(-1,) * len(shape)] = 9
     if gpu.name == "emulated":
         gpu.xp.machine.last_blocks = 2

@@ -232,7 +232,8 @@ def _with_staging(job: Job, tile: Tile) -> Tile:
 
 def _fits(job: Job, tile: Tile) -> bool:
     """Whether the tile's live values fit in registers, and its code in the time to compile."""
-    if unrolled(job, tile) > MOST_UNROLLED:
+    # Narrow cells take more instructions each.
+    if unrolled(job, tile) > MOST_UNROLLED * (1 if job.cells.itemsize >= _WORD else 0.75):
         return False
     if job.backward:
         return new_cells(job, tile) * job.state_words <= _LIVE_REGISTERS
@@ -243,7 +244,10 @@ def _fits(job: Job, tile: Tile) -> bool:
         sliding = max(sliding, width.kernel * tile.channels * job.state_words)
     if depth.kernel > 1:
         sliding = max(sliding, row * tile.height * (depth.kernel if tile.depth > 1 else 1))
-    held = row * tile.height * tile.depth if tile.stage_target else 0
+    results = row * tile.height * tile.depth
+    if not job.has_narrow_pixels and results > _LIVE_REGISTERS + _EXTRA_REGISTERS:
+        return False  # the compiler would start all of the tile's loads at once
+    held = results if tile.stage_target else 0
     extra = _EXTRA_REGISTERS if _is_wide(job) and tile.is_staged else 0
     return sliding <= _LIVE_REGISTERS + extra and held <= _HELD_REGISTERS + extra
 
