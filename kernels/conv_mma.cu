@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   const int jobs = JOBS == 1 ? 1 : sizes.jobs;  // a constant would be unrolled, whatever the pragma says
   int stage = 0;
   bool is_first_tile = true;
-  ROLLED do {
+  ROLLED while (next.is_real(sizes)) {
     const Cursor at = next;
     Sums sums;
     // Adding to -0 changes nothing, so the compiler can drop the first flush's additions.
@@ -75,5 +75,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     }
     finisher.finish(sums, sizes, at, warp, trade);
   }
-  while (next.is_real(sizes));
 }

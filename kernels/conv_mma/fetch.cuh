@@ -34,15 +34,12 @@ struct Spread {
 };
 
 // Pieces lie ALONG_ROWS, where they may span pixels, or else within a pixel.
-constexpr Spread PIECES = {ALONG_ROWS ? ceil_div(SKEW + STAGE_COLUMNS * COLUMN_PITCH, PIECE) : CHUNK / PIECE,
-                           PLANES       ? CHUNK
-                           : ALONG_ROWS ? 1
-                                        : STAGE_COLUMNS,
-                           STAGE_ROWS};
-constexpr Spread SPREAD = {SPREAD_INNER, SPREAD_MIDDLE, SPREAD_ROWS};
-constexpr Spread ROUNDS = {ceil_div(PIECES.inner, SPREAD.inner), ceil_div(PIECES.middle, SPREAD.middle),
-                           ceil_div(PIECES.rows, SPREAD.rows)};
-constexpr int FETCHERS = SPREAD.inner * SPREAD.middle * SPREAD.rows;
+constexpr Spread PIECES =
+    ALONG_ROWS ? Spread{ceil_div(SKEW + STAGE_COLUMNS * COLUMN_PITCH, PIECE), PLANES ? CHUNK : 1, STAGE_ROWS}
+               : Spread{CHUNK / PIECE, STAGE_COLUMNS, STAGE_ROWS};
+constexpr Spread ROUNDS = {ceil_div(PIECES.inner, SPREAD_INNER), ceil_div(PIECES.middle, SPREAD_MIDDLE),
+                           ceil_div(PIECES.rows, SPREAD_ROWS)};
+constexpr int FETCHERS = SPREAD_INNER * SPREAD_MIDDLE * SPREAD_ROWS;
 constexpr int THREAD_PIECES = ROUNDS.inner * ROUNDS.middle * ROUNDS.rows;
 static_assert(FETCHERS <= THREADS && (ALONG_ROWS ? COLUMN_GAP == 1 : !PLANES && CHUNK % PIECE == 0 && SKEW == 0));
 
@@ -62,8 +59,8 @@ DEVICE void for_each_piece(const Source& source, const Sizes& sizes, Move move) 
   const i64 inner_step = PIECE > 1 ? PIECE : PLANES ? steps.w : steps.c;
   const i64 middle_step = PLANES ? steps.c : COLUMN_GAP * steps.w, row_step = ROW_GAP * steps.h;
   const INPUT* first = source.first - SKEW + (own_inner * inner_step + own_middle * middle_step + own_row * row_step);
-  UNROLLED_FOR(i, ceil_div(PIECES.inner, SPREAD_INNER)) {
-    UNROLLED_FOR(m, ceil_div(PIECES.middle, SPREAD_MIDDLE)) {
+  UNROLLED_FOR(i, ROUNDS.inner) {
+    UNROLLED_FOR(m, ROUNDS.middle) {
       const int inner = own_inner + i * SPREAD_INNER, middle = own_middle + m * SPREAD_MIDDLE, cell = inner * PIECE;
       const bool is_staged =
           is_within<PIECES.inner, SPREAD_INNER>(i, inner) && is_within<PIECES.middle, SPREAD_MIDDLE>(m, middle);

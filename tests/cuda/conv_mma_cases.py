@@ -24,7 +24,7 @@ def random_tiles(seed):
     """The planner picks any tile that fits, and not only the small ones that suit small problems."""
     random = np.random.default_rng(seed)
     with contextlib.ExitStack() as undo:
-        undo.enter_context(mock.patch.object(rules, "clocks", lambda layout: random.random()))
+        undo.enter_context(mock.patch.object(rules, "clocks", side_effect=lambda layout: random.random()))
         undo.callback(rules.choose_tile.cache_clear)
         rules.choose_tile.cache_clear()
         yield

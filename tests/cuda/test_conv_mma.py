@@ -228,7 +228,7 @@ def test_workloads_that_need_the_tensor_cores(name):
 
 
 @pytest.mark.parametrize("name", ["vgg-stem-f32-first", "rgb-8filters-block-f32-first", "replk-dw31-f16-first"])
-def test_workloads_that_do_not(name):
+def test_workloads_that_suit_the_cuda_cores(name):
     (workload,) = workloads.load([name])
     assert KERNEL not in plans(workload.function, *workload.placeholders(), **workload.keywords)[0].chosen
 

@@ -138,7 +138,7 @@ def clocks(layout: Layout) -> float:
     costs = (
         tiles * layout.warps / min(warps, 4) * _warp_clocks(layout) * stalls,
         tiles * _traffic(layout) / L2_BYTES_A_CYCLE,
-        tiles / blocks * layout.jobs * _FETCH_LATENCY * (1 if layout.is_asynchronous else 2),
+        tiles / blocks * layout.jobs * _FETCH_LATENCY * (1 if layout.is_asynchronous else 1 + layout.tile.images),
     )
     return max(costs) + _UNHIDDEN * (sum(costs) - max(costs))
 
