@@ -58,7 +58,7 @@ DEVICE void multiply_patch(Sums& sums, Staged patch) {
       read_row<XBox, X_READ>(patch.x + offset_in<XBox>(0, c * CHANNEL_LANES, x_row, 0), cells[c]);
     }
     unrolled<TAPS_H>([&](auto h) {
-      constexpr int top = decltype(x_row)::VALUE - h * ROW_DILATION, row = top / ROW_STRIDE;
+      constexpr int top = decltype(x_row)::value - h * ROW_DILATION, row = top / ROW_STRIDE;
       if constexpr (top >= 0 && top % ROW_STRIDE == 0 && row < PATCH_ROWS) {
         UNROLLED_FOR(column, PATCH_COLUMNS) {
           const bool real = (WHOLE || !RAGGED_ROWS || row == 0 || row < patch.rows) &

@@ -61,7 +61,7 @@ DEVICE Number take_digit(Number& number, Radix radix) {
 // A number that stays a constant expression as an `auto` parameter.
 template <int NUMBER>
 struct Constant {
-  static constexpr int VALUE = NUMBER;
+  static constexpr int value = NUMBER;
   DEVICE constexpr operator int() const { return NUMBER; }
 };
 

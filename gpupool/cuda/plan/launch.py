@@ -19,6 +19,8 @@ Tile = TypeVar("Tile")
 
 # The value of a constant that stands for "read it from the kernel's arguments": see `known` in geometry.cuh.
 RUN_TIME = "RUN_TIME"
+# Up to it a plane's sizes are constants, as in networks. Photographs are larger, and share their kernels.
+SMALL_SIDE = 256
 LARGEST_GRID = 2**31 - 1
 
 

@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpupool.cuda.plan.launch import power_of_two_below
+from gpupool.cuda.plan.launch import SMALL_SIDE, power_of_two_below
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
 from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
-SMALL_SIDE = 256
 CROWDED_WINDOW = 36
 LARGEST_UNROLLED_WINDOW = 81
 # What a side counts as when it is not a constant, so that every large plane gets the same tile.

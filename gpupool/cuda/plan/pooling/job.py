@@ -7,16 +7,15 @@ import numpy as np
 
 from gpupool import dtypes
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import Constants, constants, enumerator, require, type_name
+from gpupool.cuda.plan.launch import SMALL_SIDE, Constants, constants, enumerator, require, type_name
 from gpupool.cuda.plan.steps import PoolStep, UnpoolStep, indices_constant
-from gpupool.problem import Axes, Axis, Pooling, ceil_div
+from gpupool.problem import Axes, Axis, Pooling
 from gpupool.views import WIDEST_ACCESS, View
 
 # The axes of a job's arrays. Channels-first channels are planes, and channels-last ones make up a pixel.
 SAMPLES, PLANES, DEPTH, HEIGHT, WIDTH, PIXEL = range(6)
 
 _PAIR = np.dtype(np.uint32)
-_SMALL_SIDE = 256
 _SHORT_AXIS = 64
 
 
@@ -60,7 +59,7 @@ class Job:
     @property
     def is_small(self) -> bool:
         """Whether the planes are of a size that networks use over and over, and so repay a compile of their own."""
-        return max(self.problem.sizes) <= _SMALL_SIDE
+        return max(self.problem.sizes) <= SMALL_SIDE
 
     def has_fixed_size(self, axis: Axis) -> bool:
         """Whether a kernel may depend on the axis's length. A short axis of a long record rarely changes."""
@@ -161,11 +160,6 @@ def _planes_follow_on(view: View) -> bool:
 def _in_pairs(view: View) -> View:
     shape = (*view.shape[:PIXEL], view.shape[PIXEL] // 2)
     return replace(view, dtype=_PAIR, shape=shape, steps=(*(step // 2 for step in view.steps[:PIXEL]), 1))
-
-
-def evened(count: int, most: int) -> int:
-    """The shortest part that covers `count` in as few parts as `most` does."""
-    return int(ceil_div(count, ceil_div(count, most)))
 
 
 def row_alignment(view: View) -> int:

@@ -6,8 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpupool.cuda.plan.gpu import WARP, Gpu
-from gpupool.cuda.plan.launch import Context, Launch, constants, power_of_two_above, power_of_two_below, require
-from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, evened, forward_job
+from gpupool.cuda.plan.launch import (
+    Context,
+    Launch,
+    constants,
+    even_part,
+    power_of_two_above,
+    power_of_two_below,
+    require,
+)
+from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, forward_job
 from gpupool.cuda.plan.pooling.units import Units, cut, unit_constants, unit_words
 from gpupool.cuda.plan.pooling.windows import pattern, with_long_rows
 from gpupool.cuda.plan.steps import PoolStep
@@ -35,11 +43,11 @@ def plan(step: PoolStep, context: Context) -> list[Launch]:
     units = cut(job)
     items = job.axes[0].kernel * job.axes[1].kernel * units.count
     vectors = job.channels // units.channels
-    lanes = evened(vectors, _MOST_LANES)
+    lanes = even_part(vectors, _MOST_LANES)
     batch = min(max(_BYTES_IN_FLIGHT // (units.cells * job.cells.itemsize), 1), _MOST_LOADS, items)
     team = context.tile(_team(job, units, items, lanes, batch, context.gpu))
     if job.is_small:
-        batch = evened(ceil_div(items, team.members * team.parts), batch)
+        batch = even_part(ceil_div(items, team.members * team.parts), batch)
     lanes = min(lanes, _THREADS // team.members) if team.members > 1 else 1
     groups = ceil_div(vectors, lanes)
     teams = job.windows.size // job.channels * groups

@@ -1,8 +1,8 @@
 """Plans pool_wide_argmax.cu, which takes the gradients of extremes whose windows overlap much."""
 
-from gpupool.cuda.plan.launch import Context, Launch, constants, require
+from gpupool.cuda.plan.launch import Context, Launch, constants, even_part, require
 from gpupool.cuda.plan.pooling import strips
-from gpupool.cuda.plan.pooling.job import backward_job, evened
+from gpupool.cuda.plan.pooling.job import backward_job
 from gpupool.cuda.plan.pooling.strips import Design, Needs, Strip
 from gpupool.cuda.plan.steps import UnpoolStep
 
@@ -27,7 +27,7 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
     design = Design(height.size, width.size, needs)
     # A thread looks at every window over its segment, so long windows want long segments.
     longest = 63 if width.span > 256 else 15
-    segment = evened(width.size, longest) | 1 if job.has_fixed_size(width) else longest
-    all_rows = {evened(height.size, 2**power) for power in range(_TALLEST.bit_length())}
+    segment = even_part(width.size, longest) | 1 if job.has_fixed_size(width) else longest
+    all_rows = {even_part(height.size, 2**power) for power in range(_TALLEST.bit_length())}
     strip = strips.choose(job, design, [Strip(rows, segment) for rows in sorted(all_rows)], context)
     return [strips.launch("pool_wide_argmax", job, design, strip, context.gpu, constants(STATE_BYTES=2 * sum_bytes))]

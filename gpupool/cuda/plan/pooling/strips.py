@@ -13,12 +13,13 @@ from gpupool.cuda.plan.launch import (
     Launch,
     constants,
     divider,
+    even_part,
     flatten,
     power_of_two_below,
     require,
     round_up,
 )
-from gpupool.cuda.plan.pooling.job import DEPTH, PIXEL, Job, evened
+from gpupool.cuda.plan.pooling.job import DEPTH, PIXEL, Job
 from gpupool.cuda.plan.pooling.windows import window_constants, window_words
 from gpupool.problem import ceil_div
 
@@ -73,7 +74,7 @@ def choose(job: Job, design: Design, shapes: Sequence[Strip], context: Context) 
     fitting = [strip for strip in _candidates(job, typical, shapes) if _resident_blocks(design, strip, context.gpu)]
     require(fitting, "a window's row does not fit in shared memory")
     strip = min(fitting, key=lambda strip: _cost(job, typical, strip, context.gpu))
-    strip = context.tile(replace(strip, segments=evened(ceil_div(design.width, strip.segment), strip.segments)))
+    strip = context.tile(replace(strip, segments=even_part(ceil_div(design.width, strip.segment), strip.segments)))
     require(_resident_blocks(design, strip, context.gpu), "the strip does not fit in shared memory")
     return strip
 
@@ -87,10 +88,10 @@ def _typical(job: Job, axis: int, length: int) -> int:
 
 
 def _candidates(job: Job, design: Design, shapes: Sequence[Strip]) -> Iterator[Strip]:
-    all_lanes = sorted({evened(job.channels, 2**power) for power in range(6)})
+    all_lanes = sorted({even_part(job.channels, 2**power) for power in range(6)})
     for shape, lanes, threads in itertools.product(shapes, all_lanes[-4:], _BLOCK_SIZES):
         needed = ceil_div(design.width, shape.segment)
-        for segments in sorted({evened(needed, most) for most in (1, *_SEGMENT_COUNTS)}):
+        for segments in sorted({even_part(needed, most) for most in (1, *_SEGMENT_COUNTS)}):
             strip = replace(shape, segments=segments, lanes=lanes, workers=threads // lanes)
             if not strip.folds or strip.columns + strip.workers < job.axes[2].kernel:
                 yield strip

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gpupool.cuda.plan.gpu import WARP, Gpu
-from gpupool.cuda.plan.launch import power_of_two_above, power_of_two_below
-from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, evened, row_alignment
+from gpupool.cuda.plan.launch import even_part, power_of_two_above, power_of_two_below
+from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, row_alignment
 from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS
 
@@ -110,7 +110,7 @@ def _count(job: Job, axis: Axis) -> int:
 def _evened(job: Job, axis: Axis, side: int) -> int:
     """The shortest side that needs no more tiles, where the size is a constant."""
     count = _count(job, axis)
-    return evened(count, side) if job.has_fixed_size(axis) else side
+    return even_part(count, side) if job.has_fixed_size(axis) else side
 
 
 def _is_wide(job: Job) -> bool:

@@ -5,7 +5,17 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpupool.cuda.plan.gpu import KIB, WARP
-from gpupool.cuda.plan.launch import RUN_TIME, Constants, Context, Launch, constants, divider, flatten, require
+from gpupool.cuda.plan.launch import (
+    RUN_TIME,
+    Constants,
+    Context,
+    Launch,
+    constants,
+    divider,
+    even_part,
+    flatten,
+    require,
+)
 from gpupool.cuda.plan.pooling import tile as tiles
 from gpupool.cuda.plan.pooling.job import (
     DEPTH,
@@ -16,7 +26,6 @@ from gpupool.cuda.plan.pooling.job import (
     WIDTH,
     Job,
     chunks_end_with_rows,
-    evened,
     pixel_constants,
     row_alignment,
 )
@@ -67,7 +76,7 @@ class _Tiling:
         sides = []
         for axis, count, limit in reversed(list(zip(self.job.axes, self.counts, limits, strict=True))):
             fixed = self.job.has_fixed_size(axis)
-            sides.append(evened(count, room) if fixed else min(limit, room))
+            sides.append(even_part(count, room) if fixed else min(limit, room))
             room = 1 if fixed and count > room else room // sides[-1]
         return _Box(room, *reversed(sides))
 

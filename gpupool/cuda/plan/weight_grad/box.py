@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpupool.cuda.plan.gpu import bank_clocks
 from gpupool.cuda.plan.launch import RUN_TIME, Constants, constants, enumerator, round_up
 from gpupool.cuda.plan.steps import C, H, N, W
 from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
 _SECTOR_BYTES = 32
-_BANKS, _BANK_BYTES = 32, 4
 
 
 class Source(NamedTuple):
@@ -81,13 +81,7 @@ class Box:
     def bank_clocks(self, offsets: Sequence[int], vector: int) -> int:
         """For which shared memory is busy when the lanes of a warp each read `vector` cells at their offset."""
         itemsize = self.source.itemsize
-        together = min(_BANKS * _BANK_BYTES // (vector * itemsize), len(offsets))
-        clocks = 0
-        for first in range(0, len(offsets), together):
-            words = {offset * itemsize // _BANK_BYTES for offset in offsets[first : first + together]}
-            banks = [word % _BANKS for word in words]
-            clocks += max(map(banks.count, set(banks)))
-        return clocks
+        return bank_clocks([offset * itemsize for offset in offsets], vector * itemsize)
 
     @property
     def fetched_bytes(self) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpupool.cuda.plan.gpu import WARP
-from gpupool.cuda.plan.launch import power_of_two_below, round_up
+from gpupool.cuda.plan.launch import even_part, power_of_two_below, round_up
 from gpupool.cuda.plan.tensor_cores import FLUSH_TERMS, Math
 from gpupool.cuda.plan.weight_grad.box import Box, Reading, Sides
 from gpupool.cuda.plan.weight_grad.stream import (
@@ -18,7 +18,6 @@ from gpupool.cuda.plan.weight_grad.stream import (
     Work,
     boxes_of,
     column_gap,
-    even_splits,
     quickest,
 )
 from gpupool.problem import ceil_div
@@ -153,8 +152,8 @@ def _warp_weights(outline: Outline, how: Math) -> Iterator[Tile]:
     channel_counts = [count for count in (8, 16, 32, 64) if count < channels + OCTET]
     if channels % OCTET and channels < 2 * OCTET:
         channel_counts.append(channels)  # neighbouring taps fill the octets up
-    row_taps = {1, even_splits(height.kernel, 4), even_splits(height.kernel, 7)}
-    column_taps = {even_splits(width.kernel, 9), min(width.kernel, 16)}
+    row_taps = {1, even_part(height.kernel, 4), even_part(height.kernel, 7)}
+    column_taps = {even_part(width.kernel, 9), min(width.kernel, 16)}
     if width.dilation > 1 or width.stride >= width.kernel:
         column_taps.add(1)
     most = _MOST_PRODUCTS // how.parts
@@ -187,13 +186,13 @@ def _with_positions(outline: Outline, how: Math, tile: Tile) -> Iterator[Tile]:
 
 def _rows_within(outline: Outline, most: int) -> int:
     """A plane of unknown size is likeliest to be a multiple of a power of two."""
-    return even_splits(outline.axes[1].out, most if outline.fixed else power_of_two_below(most))
+    return even_part(outline.axes[1].out, most if outline.fixed else power_of_two_below(most))
 
 
 def _spreads(outline: Outline, how: Math, passes: int) -> Iterator[tuple[int, int]]:
     """The (images, columns) that fill at most so many instructions' positions in a row."""
     width, spots = outline.axes[2].out, 2 * how.unit
-    widest = spots * even_splits(ceil_div(width, spots), passes)
+    widest = spots * even_part(ceil_div(width, spots), passes)
     for columns in (widest, 2 * spots, spots, OCTET, *([4] if width <= 4 else [])):
         images = min(passes * spots // columns, passes * spots if outline.mixes_images else 1)
         if images and columns < width + spots and images * columns % spots == 0:

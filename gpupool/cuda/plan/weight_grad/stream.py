@@ -16,6 +16,7 @@ from gpupool import dtypes
 from gpupool.cuda.plan.gpu import REGISTERS, WARP, Gpu
 from gpupool.cuda.plan.launch import (
     LARGEST_GRID,
+    SMALL_SIDE,
     Constants,
     Launch,
     Tile,
@@ -37,7 +38,6 @@ MEMORY_LATENCY = 1000
 L2_BYTES_A_CLOCK = 24
 LAUNCH_CLOCKS = 3000
 
-_LARGEST_FIXED_SIDE = 256
 _SHORT_SIDE = 32
 _NOMINAL_SIDE = 1024
 _NOMINAL_BATCH = 64
@@ -96,7 +96,7 @@ def prepare(step: WeightGradientStep, gpu: Gpu) -> tuple[WeightGradientStep, Out
     """The step as the kernel runs it, and its outline."""
     summed = dtypes.accumulator(step.x.dtype, step.dw.dtype)
     require(dtypes.is_float(step.x.dtype) and summed.itemsize == max(step.x.itemsize, 4), "it sums in x's precision")
-    fixed, batch = max(step.x.shape[H:]) <= _LARGEST_FIXED_SIDE, step.x.shape[N]
+    fixed, batch = max(step.x.shape[H:]) <= SMALL_SIDE, step.x.shape[N]
     step = _merged(step)
     fixed &= step.x.shape[N] == batch and not (step.channels_last and _is_pointwise(step))
     lengths = [
@@ -349,8 +349,3 @@ def quickest(tiles: Iterable[Tile], stream_of: Callable[[Tile], Stream]) -> Tile
     """None if no tile fits."""
     clocks, tile = min(((stream_of(t).nominal_clocks(), t) for t in tiles), key=itemgetter(0), default=(math.inf, None))
     return tile if clocks < math.inf else None
-
-
-def even_splits(length: int, most: int) -> int:
-    """The least count that covers `length` in as few pieces as `most` does."""
-    return int(ceil_div(length, ceil_div(length, most)))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from gpupool.cuda.plan.gpu import WARP
-from gpupool.cuda.plan.launch import Context, Declined, Launch, constants, power_of_two_below, require
+from gpupool.cuda.plan.launch import Context, Declined, Launch, constants, even_part, power_of_two_below, require
 from gpupool.cuda.plan.steps import N, WeightGradientStep
 from gpupool.cuda.plan.weight_grad.box import Box, Reading, Sides, Source
 from gpupool.cuda.plan.weight_grad.finish import partial_sums
@@ -18,7 +18,6 @@ from gpupool.cuda.plan.weight_grad.stream import (
     Work,
     boxes_of,
     column_gap,
-    even_splits,
     prepare,
     quickest,
     window_gap,
@@ -245,25 +244,25 @@ def _own_weights(outline: Outline) -> Iterator[Tile]:
     widest = min(ceil_div(_WIDEST_SPAN, width.dilation), _MOST_ROW_TAPS)
     # A row that is cut is cut at a power of two, which keeps the copies of its later parts aligned.
     taps_w = width.kernel if width.kernel <= widest else power_of_two_below(widest)
-    taps_h = even_splits(height.kernel, min(most // taps_w, ceil_div(_HIGHEST_SPAN, height.dilation)))
+    taps_h = even_part(height.kernel, min(most // taps_w, ceil_div(_HIGHEST_SPAN, height.dilation)))
     for rows, columns in dict.fromkeys([(taps_h, taps_w), (1, taps_w), (1, 1)]):
         room = most // (rows * columns)
         if rows * columns <= _FEW_TAPS:
-            channels = even_splits(outline.channels, _MOST_CHANNELS)
+            channels = even_part(outline.channels, _MOST_CHANNELS)
         else:
             channels = outline.channels if outline.channels <= min(room // 2, _MOST_CHANNELS) else 1
-        filters = even_splits(outline.filters, min(power_of_two_below(room // channels), _MOST_FILTERS))
+        filters = even_part(outline.filters, min(power_of_two_below(room // channels), _MOST_FILTERS))
         spare = min(room // filters // 2, _MOST_CHANNELS)
-        yield Tile(rows, columns, filters, even_splits(outline.channels, max(channels, spare)))
+        yield Tile(rows, columns, filters, even_part(outline.channels, max(channels, spare)))
 
 
 def _with_patches(outline: Outline, tile: Tile) -> Iterator[Tile]:
     """Sides that divide the plane need no masks, and widths of 4 and 8 are read in whole vectors."""
     _, height, width = outline.axes
-    heights = {even_splits(height.out, most) for most in (1, 2, 4, 8)} | (
+    heights = {even_part(height.out, most) for most in (1, 2, 4, 8)} | (
         {min(height.out, 7)} if outline.fixed else set()
     )
-    widths = {even_splits(width.out, most) for most in (1, 2, 4, 8)} | {4, 8} | ({7} if width.out % 7 == 0 else set())
+    widths = {even_part(width.out, most) for most in (1, 2, 4, 8)} | {4, 8} | ({7} if width.out % 7 == 0 else set())
     for rows, columns in itertools.product(sorted(heights), sorted(widths)):
         patch = replace(tile, patch_rows=rows, patch_columns=columns)
         if patch.products <= _MOST_PRODUCTS and _registers(outline, patch) <= _MOST_REGISTERS:
@@ -292,10 +291,10 @@ def _with_spots(outline: Outline, tile: Tile) -> Iterator[Tile]:
     across, down = ceil_div(width.out, tile.patch_columns), ceil_div(height.out, tile.patch_rows)
     for threads in _THREADS:
         spots = max(threads // tile.owners, 1)
-        for column_lanes in sorted({even_splits(across, min(spots, most)) for most in (2, 8, 32, 256)}):
-            row_lanes = even_splits(down, spots // column_lanes)
+        for column_lanes in sorted({even_part(across, min(spots, most)) for most in (2, 8, 32, 256)}):
+            row_lanes = even_part(down, spots // column_lanes)
             room = spots // (row_lanes * column_lanes)
             images = power_of_two_below(room) if outline.mixes_images else 1
             laid = replace(tile, images=images, row_lanes=row_lanes, column_lanes=column_lanes)
-            enough = even_splits(ceil_div(across, column_lanes), max(_MOST_PRODUCTS // 2 // tile.products, 1))
+            enough = even_part(ceil_div(across, column_lanes), max(_MOST_PRODUCTS // 2 // tile.products, 1))
             yield from (replace(laid, passes=count) for count in {1, min(enough, 2), min(enough, 4), enough})
