@@ -51,6 +51,10 @@ DEVICE Tile tile_of(u32 number, const Sizes& sizes) {
   return {filter, group, int(number * TILE_POSITIONS)};
 }
 
+DEVICE int first_position(Tile tile, int warp, int block) {
+  return tile.position + (warp / 4 * POSITION_BLOCKS + block) * 64 + warp % 4 * 16;
+}
+
 DEVICE Place place_of(u32 position, const Sizes& sizes) {
   const u32 w = sizes.width.windows.take(position), h = sizes.height.windows.take(position);
   const u32 d = HAS_DEPTH ? sizes.depth.windows.take(position) : 0;
@@ -61,7 +65,9 @@ DEVICE void load_tile(Shared& shared, const TensorMap& x, const TensorMap& weigh
                       u32& step) {
   const Place first = place_of(tile.position, sizes);
   const int left = sizes.width.start(first.w), top = sizes.height.start(first.h), front = sizes.depth.start(first.d);
-  const int first_channel = tile.group * int(sizes.channels), filter = tile.group * int(sizes.filters) + tile.filter;
+  const int first_channel = tile.group * int(sizes.channels);
+  // Slices of the channels run as groups, but share their filters.
+  const int filter = IS_SLICED ? tile.filter : tile.group * int(sizes.filters) + tile.filter;
   int tap = 0;
   ROLLED for (int plane = 0; plane < int(sizes.depth.kernel); ++plane) {
     ROLLED for (int row = 0; row < int(sizes.height.kernel); ++row) {
@@ -78,7 +84,7 @@ DEVICE void load_tile(Shared& shared, const TensorMap& x, const TensorMap& weigh
           } else {
             ptx::load_windows(stage.inputs, x, barrier, first_channel + channel, left, top, first.n, across, down);
           }
-          ptx::load_box(stage.weights, weight, barrier, channel, tap, filter);
+          ptx::load_box(stage.weights, weight, barrier, (IS_SLICED ? first_channel : 0) + channel, tap, filter);
         }
       }
     }
@@ -116,8 +122,6 @@ DEVICE void load_biases(float (&values)[16], const Element* bias, const Sizes& s
 }
 
 // The copy engine stores a result whose pixels are evenly spaced. Any other goes through registers.
-using Result = Either<IS_EVEN, TensorMap, Element*>;
-
 DEVICE void send(const TensorMap& y, const uint4 (&rows)[16][ROW_UNITS], const Sizes&, Tile at) {
   ptx::fence_proxy_async();
   __syncwarp();
@@ -136,7 +140,8 @@ DEVICE void send(Element* y, const uint4 (&rows)[16][ROW_UNITS], const Sizes& si
 }
 
 // Each warp sends 16 positions by 64 filters at a time, through two swizzled buffers of its own.
-DEVICE void store_tile(const Sums (&sums)[POSITION_BLOCKS], Shared& shared, const Element* bias, const Result& y,
+template <class Target>
+DEVICE void store_tile(const Sums (&sums)[POSITION_BLOCKS], Shared& shared, const Element* bias, const Target& y,
                        const Sizes& sizes, Tile tile, int warp) {
   constexpr int PIECES = POSITION_BLOCKS * TILE_FILTERS / 64;
   const int lane = threadIdx.x % 32;
@@ -155,11 +160,27 @@ DEVICE void store_tile(const Sums (&sums)[POSITION_BLOCKS], Shared& shared, cons
         }
         ptx::stmatrix(&rows[lane % 16][(2 * pair + lane / 16) ^ lane % 8], pack_matrices<Element>(results));
       }
-      const int position = tile.position + (warp / 4 * POSITION_BLOCKS + block) * 64 + warp % 4 * 16;
-      send(y, rows, sizes, {tile.filter + 64 * filter_block, tile.group, position});
+      send(y, rows, sizes, {tile.filter + 64 * filter_block, tile.group, first_position(tile, warp, block)});
     }
   }
 }
+
+// The bare sums of a slice, as dense float32.
+DEVICE void store_tile(const Sums (&sums)[POSITION_BLOCKS], Shared&, const Element*, f32* y, const Sizes& sizes,
+                       Tile tile, int warp) {
+  const int lane = threadIdx.x % 32, filters = sizes.filters;
+  UNROLLED_FOR(block, POSITION_BLOCKS)
+    UNROLLED_FOR(half, 2) {
+      const int position = first_position(tile, warp, block) + 8 * half + lane / 4;
+      f32* to = y + (position * sizes.groups.value + tile.group) * filters + tile.filter + lane % 4 * 2;
+      UNROLLED_FOR(eight, TILE_FILTERS / 8) {
+        const auto pair = Vector<f32, 2>::of([&](int e) { return sums[block][4 * eight + 2 * half + e]; });
+        if (position < int(sizes.positions) && tile.filter + 8 * eight < filters) pair.store_global(to + 8 * eight);
+      }
+    }
+}
+
+using Result = Either<IS_SLICED, f32*, Either<IS_EVEN, TensorMap, Element*>>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     conv_wide(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight,

@@ -4,8 +4,10 @@
 #pragma once
 #include "conv_wgmma/multiply.cuh"
 
-using Finish = Epilogue<f32, Element, HAS_BIAS, ACTIVATION, POOL_KIND>;
-using Stored = Vector<Element, STORE_WIDTH>;
+using Output = OUTPUT;
+constexpr int OUTPUT_UNIT = 16 / sizeof(Output);
+using Finish = Epilogue<f32, Output, HAS_BIAS, ACTIVATION, POOL_KIND>;
+using Stored = Vector<Output, STORE_WIDTH>;
 
 // With a pool, a team's positions are a patch of whole rows, ACROSS groups wide. Windows start at every second column,
 // so a lane has one in each group and row of windows: a quad of lanes has four, and two such fours fill 8 slots.
@@ -13,48 +15,47 @@ constexpr bool POOLED = POOL_KIND != Reduction::None;
 constexpr int POOL_STRIDE_W = POOLED ? 2 : 1, ACROSS = POOLED ? PITCH / GROUP_STEP : 1;
 constexpr int FOURS = ((POSITIONS / 8 / ACROSS - POOL_H) / POOL_STRIDE_H + 1) * ACROSS;
 constexpr int RESULT_SLOTS = POOLED ? round_up(4 * FOURS, 16) : POSITIONS;
-using Results = float[RESULT_SLOTS / 2];
 static_assert(POOL_W <= 3 && !(POOL_IS_PADDED && JOINED));
 
-// One filter's windows that start in one row of the patch, each joined down its columns.
-DEVICE void join_rows(float (&columns)[ACROSS][2], const Sums& sums, float bias, int first_row, int half,
-                      const Position& corner, const Sizes& sizes) {
-  UNROLLED_FOR(group, ACROSS)
-    UNROLLED_FOR(e, 2) {
-      float joined;
-      UNROLLED_FOR(down, POOL_H) {
-        const int row = first_row + down;
-        float cell = Finish::enter(sums[4 * (row * ACROSS + group) + 2 * half + e], bias);
-        const bool is_outside = u32(corner.row + row - POOL_TOP) >= known<SUM_HEIGHT, u32>(sizes.sum_height);
-        if (POOL_IS_PADDED && is_outside) cell = Finish::Reduce::identity();
-        joined = down ? Finish::Reduce::join(joined, cell) : cell;
-      }
-      const u32 x = corner.x + 8 * group + 2 * (threadIdx.x % 4) + e - POOL_LEFT;
-      const bool is_outside = x >= known<SUM_WIDTH, u32>(sizes.sum_width);
-      columns[group][e] = POOL_IS_PADDED && is_outside ? Finish::Reduce::identity() : joined;
-    }
-}
+// Each result is made only as it is stored, because the sums keep their registers to the end.
+struct Results {
+  const Sums& sums;
+  const float (&bias)[2];
+  const Sizes& sizes;
+  Position corner;
 
-DEVICE void pool(Results& results, const Sums& sums, const float (&bias)[2], const Tile& tile, int team) {
-  const Position corner = tile.position(team * TEAM_STEP);
-  const int lane = threadIdx.x % 32;
-  UNROLLED_FOR(i, RESULT_SLOTS / 2) results[i] = 0;
-  UNROLLED_FOR(row, FOURS / ACROSS)
-    UNROLLED_FOR(half, 2) {
-      float columns[ACROSS][2];
-      join_rows(columns, sums, bias[half], row * POOL_STRIDE_H, half, corner, tile.sizes);
-      UNROLLED_FOR(group, ACROSS) {
-        float window = POOL_W == 1 ? columns[group][0] : Finish::Reduce::join(columns[group][0], columns[group][1]);
-        if constexpr (POOL_W == 3) {
-          // The third column is the next lane's first. A quad's last lane finds it in the next group.
-          const float offered = lane % 4 == 0 ? columns[(group + 1) % ACROSS][0] : columns[group][0];
-          window = Finish::Reduce::join(window, __shfl_sync(~0u, offered, lane + 1, 4));
-        }
-        const int four = row * ACROSS + group;
-        results[four / 2 * 4 + 2 * half + four % 2] = Finish::leave(window, bias[half], POOL_DIVISOR);
-      }
+  DEVICE float operator[](int index) const {
+    const int half = index / 2 % 2, four = index / 4 * 2 + index % 2;
+    if constexpr (!POOLED) return Finish::activated(sums[index], bias[half]);
+    return four < FOURS
+               ? Finish::leave(window(four / ACROSS * POOL_STRIDE_H, four % ACROSS, half), bias[half], POOL_DIVISOR)
+               : 0;
+  }
+
+  DEVICE float window(int row, int group, int half) const {
+    const float first = column(row, group, half, 0);
+    const float pair = POOL_W == 1 ? first : Finish::Reduce::join(first, column(row, group, half, 1));
+    if constexpr (POOL_W < 3) return pair;
+    // The third column is the next lane's first. A quad's last lane finds it in the next group.
+    const int lane = threadIdx.x % 32;
+    const float next_group = group + 1 < ACROSS ? column(row, group + 1, half, 0) : first;
+    return Finish::Reduce::join(pair, __shfl_sync(~0u, lane % 4 == 0 ? next_group : first, lane + 1, 4));
+  }
+
+  // One of the lane's two columns in a group, joined down the rows of a window.
+  DEVICE float column(int first_row, int group, int half, int e) const {
+    float joined;
+    UNROLLED_FOR(down, POOL_H) {
+      const int row = first_row + down;
+      float cell = Finish::enter(sums[4 * (row * ACROSS + group) + 2 * half + e], bias[half]);
+      const bool is_outside = u32(corner.row + row - POOL_TOP) >= known<SUM_HEIGHT, u32>(sizes.sum_height);
+      if (POOL_IS_PADDED && is_outside) cell = Finish::Reduce::identity();
+      joined = down ? Finish::Reduce::join(joined, cell) : cell;
     }
-}
+    const u32 x = corner.x + 8 * group + 2 * (threadIdx.x % 4) + e - POOL_LEFT;
+    return POOL_IS_PADDED && x >= known<SUM_WIDTH, u32>(sizes.sum_width) ? Finish::Reduce::identity() : joined;
+  }
+};
 
 // A slot's offset in the result, for filter 0, if it has one.
 struct Target {
@@ -77,27 +78,28 @@ DEVICE Target target_of(const Tile& tile, int team, u32 slot) {
 DEVICE bool is_filter(int filter) { return FILTERS % TILE_FILTERS == 0 || filter < FILTERS; }
 
 // Through [slots][64 filters] for the team, with a unit to spare in each row against bank conflicts.
-DEVICE void store_channels_last(const Results& results, Element* y, const Tile& tile, int team, int first_filter,
+DEVICE void store_channels_last(const Results& results, Output* y, const Tile& tile, int team, int first_filter,
                                 uint4* scratch) {
-  constexpr int HELD = 8 * UNIT, THREADS_A_SLOT = 64 / STORE_WIDTH, AT_ONCE = WARPGROUP / THREADS_A_SLOT;
+  constexpr int HELD = 8 * OUTPUT_UNIT, THREADS_A_SLOT = 64 / STORE_WIDTH, AT_ONCE = WARPGROUP / THREADS_A_SLOT;
   constexpr int ROUNDS_UNROLLED = 4;
-  static_assert(HELD * (64 + UNIT) <= SCRATCH_UNITS * UNIT);
+  static_assert(HELD * (64 + OUTPUT_UNIT) <= SCRATCH_UNITS * OUTPUT_UNIT);
   const int thread = threadIdx.x % WARPGROUP, warp = thread / 32, lane = thread % 32;
   const int own = thread % THREADS_A_SLOT * STORE_WIDTH;
-  auto* rows = reinterpret_cast<Element(*)[64 + UNIT]>(scratch);
+  auto* rows = reinterpret_cast<Output(*)[64 + OUTPUT_UNIT]>(scratch);
   y += (first_filter + own) * known<Y_STEP_C, i64>(tile.sizes.y.c);
   UNROLLED for (int first = 0; first < RESULT_SLOTS; first += HELD) {
     const int count = min(HELD, RESULT_SLOTS - first);
     UNROLLED_FOR(block, HELD / 16) {
       if (16 * block >= count) continue;
-      const float* values = results + first / 2 + 8 * block;
-      if constexpr (Encoding::HALVES) {
-        Element* row = rows[16 * block + lane / 16 * 8 + lane % 8];
-        ptx::stmatrix_transposed(row + 16 * warp + lane / 8 % 2 * 8, pack_matrices<Element>(values));
+      float values[8];
+      UNROLLED_FOR(i, 8) values[i] = results[first / 2 + 8 * block + i];
+      if constexpr (is_half<Output>) {
+        Output* row = rows[16 * block + lane / 16 * 8 + lane % 8];
+        ptx::stmatrix_transposed(row + 16 * warp + lane / 8 % 2 * 8, pack_matrices<Output>(values));
       } else {
         UNROLLED_FOR(i, 8) {
-          Element* row = rows[16 * block + i / 4 * 8 + lane % 4 * 2 + i % 2];
-          row[16 * warp + i / 2 % 2 * 8 + lane / 4] = convert<Element>(values[i]);
+          Output* row = rows[16 * block + i / 4 * 8 + lane % 4 * 2 + i % 2];
+          row[16 * warp + i / 2 % 2 * 8 + lane / 4] = convert<Output>(values[i]);
         }
       }
     }
@@ -114,20 +116,20 @@ DEVICE void store_channels_last(const Results& results, Element* y, const Tile& 
 }
 
 // Through [16 filters][32 slots] for each warp. Rows of 40 cells keep the filters on different banks.
-DEVICE void store_channels_first(const Results& results, Element* y, const Tile& tile, int team, int first_filter,
+DEVICE void store_channels_first(const Results& results, Output* y, const Tile& tile, int team, int first_filter,
                                  uint4* scratch) {
   constexpr int LANES_A_FILTER = 32 / STORE_WIDTH;
-  static_assert(64 * 40 <= SCRATCH_UNITS * UNIT);
+  static_assert(64 * 40 <= SCRATCH_UNITS * OUTPUT_UNIT);
   const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   const int own_slot = lane % LANES_A_FILTER * STORE_WIDTH, own_row = lane / LANES_A_FILTER;
   const int filter = first_filter + 16 * warp + own_row;
   const i64 filter_step = known<Y_STEP_C, i64>(tile.sizes.y.c);
-  auto* rows = reinterpret_cast<Element(*)[40]>(scratch) + 16 * warp;
+  auto* rows = reinterpret_cast<Output(*)[40]>(scratch) + 16 * warp;
   y += filter * filter_step;
   UNROLLED for (int first = 0; first < RESULT_SLOTS; first += 32) {
     UNROLLED_FOR(pair, 8) {
       if (first + pair / 2 * 8 >= RESULT_SLOTS) continue;
-      const auto cells = Vector<Element, 2>::of([&](int e) { return results[first / 2 + 2 * pair + e]; });
+      const auto cells = Vector<Output, 2>::of([&](int e) { return results[first / 2 + 2 * pair + e]; });
       cells.store(rows[pair % 2 * 8 + lane / 4] + pair / 2 * 8 + lane % 4 * 2);
     }
     __syncwarp();
@@ -152,14 +154,9 @@ DEVICE void load_bias(float (&values)[2], const Element* bias, const Tile& tile,
   }
 }
 
-DEVICE void store_tile(const Sums& sums, const float (&bias)[2], Element* y, const Tile& tile, int team,
+DEVICE void store_tile(const Sums& sums, const float (&bias)[2], Output* y, const Tile& tile, int team,
                        uint4* scratch) {
-  Results results;
-  if constexpr (POOLED) {
-    pool(results, sums, bias, tile, team);
-  } else {
-    UNROLLED_FOR(i, POSITIONS / 2) results[i] = Finish::activated(sums[i], bias[i / 2 % 2]);
-  }
+  const Results results = {sums, bias, tile.sizes, tile.position(team * TEAM_STEP)};
   y += tile.group() * FILTERS * known<Y_STEP_C, i64>(tile.sizes.y.c);
 #if CHANNELS_LAST
   store_channels_last(results, y, tile, team, first_filter_of(tile, team), scratch);

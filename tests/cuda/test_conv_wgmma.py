@@ -58,9 +58,7 @@ def test_random_problems(hopper, seed):
     if "pool" in options and options["pool"].kind == "min":
         options["activation"] = None  # ReLU would leave only sums that nearly cancel, and so have few digits
     x = with_holes(rng, x) if seed % 2 else x
-    tile = pick(
-        rng, {}, {"resident": False}, {"filter_blocks": 2}, {"positions": 96}, {"row_passes": ([1] + window)[-2]}
-    )
+    tile = pick(rng, {}, {"resident": False}, {"filter_blocks": 2}, {"positions": 96}, {"row_passes": [1, *window][-2]})
     hopper.check(
         CONVOLUTIONS[rank], random_view(rng, x), weight, pick(rng, None, bias), kernel=KERNEL, tile=tile, **options
     )
@@ -104,14 +102,44 @@ def test_fused_pooling(hopper, shape, window, stride, dtype, last, pool, tile):
 @pytest.mark.parametrize(("channels", "window"), [(512, 3), (3, 7)])
 def test_exact_float32_at_any_scale(hopper, scale, channels, window):
     rng = np.random.default_rng(0)
-    x = noise(rng, (1, channels, 6, 6), np.float32, scale=scale)
-    hopper.check(gp.conv2d, x, noise(rng, (64, channels, window, window), np.float32), kernel=KERNEL)
+    x = noise(rng, (1, channels, window + 3, window + 3), np.float32, scale=scale)
+    hopper.check(
+        gp.conv2d, x, noise(rng, (64, channels, window, window), np.float32), kernel=KERNEL, tile={"slices": 1}
+    )
 
 
 def test_a_transposed_convolution_writes_strided_results(hopper):
     rng = np.random.default_rng(0)
     x, weight = noise(rng, (2, 16, 6, 7), np.float16), noise(rng, (16, 24, 2, 3), np.float16)
     hopper.check(gp.conv_transpose2d, x, weight, stride=(1, 2), kernel=KERNEL)
+
+
+@pytest.mark.parametrize(("dtype", "last"), [(np.float16, True), (HALVES[1], False), (np.float32, False)])
+def test_slices_of_the_channels_add_up(hopper, dtype, last):
+    rng = np.random.default_rng(0)
+    x, weight, bias = operands(rng, (2, 48, 7, 8), 72, (3, 3), dtype, last)
+    options = {"padding": 1, "activation": "relu", "tile": {"slices": 3}}
+    hopper.check(gp.conv2d, with_holes(rng, x), weight, bias, kernel=KERNEL, **options)
+
+
+def test_bytes_are_converted_first(hopper):
+    rng = np.random.default_rng(0)
+    x = rng.integers(256, size=(1, 9, 10, 11), dtype=np.uint8)
+    hopper.check(gp.conv2d, x, noise(rng, (64, 9, 3, 3), np.float32), kernel=KERNEL)
+
+
+@pytest.mark.parametrize("kernel", [KERNEL, "conv_wide"])
+def test_images_that_lie_over_2_to_the_31_cells_apart(hopper, kernel):
+    x, weight, _ = operands(np.random.default_rng(0), (2, 64, 4, 4), 64, (3, 3), np.float16, True)
+    strides = (2**32 + 16, *x.strides[1:])
+    far_x, far_y = (
+        hopper.xp.ndarray(x.shape, x.dtype, hopper.xp.empty(strides[0] + x.nbytes, "u1").data, strides) for _ in "xy"
+    )
+    far_x[...] = hopper.put(x)
+    with hopper.forced(kernel):
+        gp.conv2d(far_x, weight, padding=1, out=far_y)
+    near = hopper.check(gp.conv2d, x, weight, padding=1, kernel=kernel)
+    np.testing.assert_array_equal(gp.asnumpy(far_y[1]), near[1])
 
 
 class TestPlanner:
@@ -125,7 +153,8 @@ class TestPlanner:
         assert launches((32, 512, 28, 28), 512, 3, np.float16, True, pool=(2, 2, 0))[0].entry == "conv_wide"
 
     def test_one_image_fills_the_gpu(self):
-        assert launches((1, 128, 56, 56), 128, 3, np.float32, False)[-1].grid[0] > 90
+        for shape in ((1, 128, 56, 56), (1, 512, 7, 7)):
+            assert launches(shape, shape[1], 3, np.float32, False)[1].grid[0] >= 64
 
     def test_large_planes_share_their_kernels(self):
         sides = np.random.default_rng(0).integers(300, 3000, (30, 2)).tolist()

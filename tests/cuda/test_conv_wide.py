@@ -54,6 +54,14 @@ def test_a_transposed_convolution_writes_strided_results(hopper):
     hopper.check(gp.conv_transpose2d, x, weight, stride=2, padding=1, kernel=KERNEL, orders=ALL_ORDERS)
 
 
+@pytest.mark.parametrize("tile", [(1, 128), (2, 64)])
+def test_slices_of_the_channels_add_up(hopper, tile):
+    rng = np.random.default_rng(0)
+    x, weight, bias = operands(rng, (2, 192, 9, 8), 72, (2, 1), np.float16, True)
+    options = {"activation": "tanh", "tile": tile_of(*tile) | {"slices": 3}}
+    hopper.check(gp.conv2d, with_holes(rng, x), weight, bias, kernel=KERNEL, **options)
+
+
 def test_a_repeated_call_reads_its_own_arrays(hopper):
     rng = np.random.default_rng(0)
     x, weight, _ = operands(rng, (1, 64, 5, 5), 64, (1, 1), np.float16, True)

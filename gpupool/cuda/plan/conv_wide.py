@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from gpupool.cuda.plan import tensor_cores, transform
+from gpupool.cuda.plan import slices, tensor_cores, transform
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import (
     Context,
@@ -28,6 +28,7 @@ _SENT_ROWS = 16
 _OUTGOING_BYTES = 8 * 2 * _SENT_ROWS * _ROW_BYTES
 _LARGEST_COUNT = 2**31 - 1024  # coordinates are 32-bit, and a last tile overhangs
 _TILE_CYCLES = 600
+_BALANCED_PRODUCTS_A_BYTE = 127
 # The limits of cuTensorMapEncodeIm2col. The last is by the tensor's rank, for its corners and for a tap's offsets.
 _LARGEST_STRIDE_BYTES = 2**40 - 1
 _LARGEST_WINDOW_STRIDE = 8
@@ -38,6 +39,7 @@ _OFFSET_BITS = {4: 8, 5: 5}
 class Tile:
     position_blocks: int  # of 64, for each of two warpgroups
     filters: int
+    slices: int = 1  # of the channels
 
     @property
     def positions(self) -> int:
@@ -53,11 +55,17 @@ _TILES = (Tile(1, 256), Tile(2, 128), Tile(1, 192), Tile(1, 128), Tile(2, 64), T
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
     how = _accept(step, context)
-    tile = context.tile(min(_TILES, key=lambda tile: _cycles(step, tile, context.gpu)))
+    tile = context.tile(min(_candidates(step), key=lambda tile: _cycles(step, tile, context.gpu)))
+    repacking, weight = _with_readable_weight(step, context)
+    part = slices.sliced(step, tile.slices, context.scratch)
+    return [*repacking, _launch(part, weight, tile, how, context), *slices.finish(step, part.y)]
+
+
+def _launch(step: ConvStep, weight: View, tile: Tile, how: tensor_cores.Math, context: Context) -> Launch:
     tiles = _tiles(step, tile)
     require(tiles < _LARGEST_COUNT, "tiles are counted in 32 bits")
-    repacking, weight = _with_readable_weight(step, context)
-    maps = (_input_map(step, tile.positions), _weight_map(weight, tile.filters), _result_map(step))
+    result_map = _result_map(step) if tile.slices == 1 else None
+    maps = (_input_map(step, tile.positions), _weight_map(weight, tile.filters), result_map)
     stage_bytes = tile.stage_bytes + UNIT_BYTES  # with its two barriers
     stages = (context.gpu.shared_bytes - _OUTGOING_BYTES) // stage_bytes
     shared_bytes = _OUTGOING_BYTES + stages * stage_bytes
@@ -66,7 +74,8 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
         TILE_FILTERS=tile.filters,
         TILE_STEPS=_steps(step),
         HAS_DEPTH=_has_depth(step),
-        IS_EVEN=maps[-1] is not None,
+        IS_EVEN=result_map is not None,
+        IS_SLICED=tile.slices > 1,
         STAGES=stages,
         SHARED_BYTES=shared_bytes,
     )
@@ -78,8 +87,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     )
     summary = f"Hopper copy engine ({how.name}): {tile.positions} positions x {tile.filters} filters, {stages} stages"
     grid, arrays = (min(tiles, context.gpu.multiprocessors),), (step.x, weight, step.y, step.bias)
-    launch = Launch("conv_wide.cu", "conv_wide", macros, grid, _THREADS, arrays, sizes, shared_bytes, summary, maps)
-    return [*repacking, launch]
+    return Launch("conv_wide.cu", "conv_wide", macros, grid, _THREADS, arrays, sizes, shared_bytes, summary, maps)
 
 
 def takes(step: ConvStep, gpu: Gpu) -> bool:
@@ -122,11 +130,21 @@ def _tiles(step: ConvStep, tile: Tile) -> int:
     return int(ceil_div(_positions(step), tile.positions) * ceil_div(step.group_filters, tile.filters) * step.groups)
 
 
+def _candidates(step: ConvStep) -> list[Tile]:
+    """A layer that waits for the memory is better off with more and smaller stages."""
+    most_blocks = 1 if step.terms < _BALANCED_PRODUCTS_A_BYTE * (step.x.nbytes + step.y.nbytes) else 2
+    tiles = [tile for tile in _TILES if tile.position_blocks <= most_blocks]
+    return [replace(tile, slices=count) for count in slices.counts(step, _ROW_CELLS) for tile in tiles]
+
+
 def _cycles(step: ConvStep, tile: Tile, gpu: Gpu) -> float:
     """A stage waits for the tensor cores or for L2, and a tile ends with stores that nothing hides."""
-    products, fetching = tile.positions * tile.filters / 32, tile.stage_bytes / (2 * L2_BYTES_A_CYCLE)
+    tiles = _tiles(step, tile) * tile.slices
+    l2_rate = L2_BYTES_A_CYCLE * min(max(gpu.multiprocessors / tiles, 1), 1.5)
+    products, fetching = tile.positions * tile.filters / 32, tile.stage_bytes / l2_rate
     stage = max(products, fetching) + 0.2 * min(products, fetching)
-    return float(ceil_div(_tiles(step, tile), gpu.multiprocessors) * (_steps(step) * stage + products + _TILE_CYCLES))
+    each = _steps(step) / tile.slices * stage + products + _TILE_CYCLES
+    return float(ceil_div(tiles, gpu.multiprocessors) * each + slices.finishing_cycles(step, tile.slices, gpu))
 
 
 def _has_depth(step: ConvStep) -> bool:

@@ -9,7 +9,8 @@ from gpupool.cuda.plan.steps import ConvStep
 from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
 
 UNIT_BYTES = 16  # what one asynchronous copy moves, and one row of a tensor core's 8x8 matrix
-L2_BYTES_A_CYCLE = 24  # that each of Hopper's multiprocessors gets while all are asking
+L2_BYTES_A_CYCLE = 36  # that the copy engine of each of Hopper's multiprocessors gets while all are asking
+LAUNCH_CYCLES = 4000
 FLUSH_TERMS = 72  # as in split.cuh
 
 

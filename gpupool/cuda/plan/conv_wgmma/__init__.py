@@ -1,8 +1,9 @@
 """Plans conv_wgmma.cu: convolution on Hopper's tensor cores from any layout, with pooling fused in."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from gpupool.cuda.plan import conv_wide, tensor_cores
+from gpupool.cuda.plan import conv_wide, slices, tensor_cores
 from gpupool.cuda.plan.conv_mma.shape import Shape, shape_of, simplified
 from gpupool.cuda.plan.conv_wgmma.layout import THREADS, Layout
 from gpupool.cuda.plan.conv_wgmma.rules import best_layout, cycles
@@ -17,9 +18,10 @@ from gpupool.cuda.plan.launch import (
     flatten,
     require,
     round_up,
+    type_name,
 )
 from gpupool.cuda.plan.steps import C, ConvStep, H, N, W
-from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
+from gpupool.cuda.plan.tensor_cores import LAUNCH_CYCLES, UNIT_BYTES
 from gpupool.dtypes import UINT8
 from gpupool.problem import Pooling, ceil_div
 from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
@@ -31,8 +33,13 @@ _LEAST_FILL = 0.6  # of wgmma's 64 filters; conv_mma is that much slower, but pa
 _LEAST_FOLDED_TERMS = 96
 # For choosing how to pool. These are a multiprocessor's.
 _MEMORY_BYTES_A_CYCLE = 13
-_LAUNCH_CYCLES = 4000
 _HALF_PRODUCTS_A_CYCLE = 2048
+
+
+class _Choice(NamedTuple):
+    cycles: float
+    slices: int
+    layout: Layout
 
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
@@ -44,14 +51,29 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     context.prefer(step.group_channels >= 8 or is_long, "few channels make too little work to repay its stages")
     conversion, step = tensor_cores.with_converted_input(step, context)
     step, is_known = simplified(step)
-    layout = None
-    if _can_fuse(step.problem.pool):
-        layout = best_layout(step, shape_of(step, how, is_known), context.gpu, context.forced_tile)
+    choice = _choose(step, how, is_known, context) if _can_fuse(step.problem.pool) else None
     if step.problem.pool and not context.forced:
-        _weigh_pooling(step, how, layout, context)
-    require(layout, "no tile holds the windows")
-    assert layout
-    return conversion + _launches(layout, context)
+        _weigh_pooling(step, how, choice, context)
+    require(choice, "no tile holds the windows")
+    assert choice
+    part = slices.sliced(step, choice.slices, context.scratch)
+    layout = Layout(part, choice.layout.shape, choice.layout.tile, context.gpu)
+    return conversion + _launches(layout, context) + slices.finish(step, part.y)
+
+
+def _choose(step: ConvStep, how: tensor_cores.Math, is_known: bool, context: Context) -> _Choice | None:
+    """Tests may force the number of `slices` beside the tile's own fields."""
+    forced = dict(context.forced_tile)
+    counts = slices.counts(step, 2 * how.unit)
+    choices = []
+    for count in [forced.pop("slices")] if "slices" in forced else counts:
+        part = slices.sliced(step, count)
+        # A result that is wider than the input does not mean that the input is converted.
+        shape = shape_of(replace(part, y=replace(part.y, dtype=step.x.dtype)), how, is_known)
+        if layout := best_layout(part, shape, context.gpu, forced):
+            total = cycles(layout, _tiles(layout)) + slices.finishing_cycles(step, count, context.gpu)
+            choices.append(_Choice(total, count, layout))
+    return min(choices, key=lambda choice: choice.cycles, default=None)
 
 
 def _can_fuse(pool: Pooling | None) -> bool:
@@ -71,26 +93,22 @@ def _divisor(pool: Pooling) -> int:
     return 0 if overhangs or (is_padded and not pool.count_padding) else pool.taps
 
 
-def _weigh_pooling(step: ConvStep, how: tensor_cores.Math, fused: Layout | None, context: Context) -> None:
+def _weigh_pooling(step: ConvStep, how: tensor_cores.Math, fused: _Choice | None, context: Context) -> None:
     """Declines unless fusing here beats both a pooling launch of its own and fusing in conv_mma."""
     gpu, order = context.gpu, CHANNELS_LAST if step.channels_last else CHANNELS_FIRST
     sums = View.dense(step.y.buffer, step.y.dtype, (*step.y.shape[:2], *step.problem.outs), order)
     plain, is_known = simplified(replace(step, problem=replace(step.problem, pool=None), y=sums))
-    layout = best_layout(plain, shape_of(plain, how, is_known), gpu, {})
-    if layout is None:
+    unfused = _choose(plain, how, is_known, context)
+    if unfused is None:
         return
     least = step.terms * how.parts * how.itemsize / 2 / _HALF_PRODUCTS_A_CYCLE / gpu.multiprocessors
-    convolving = 1.3 * least if conv_wide.takes(plain, gpu) else _true_cycles(layout)
-    pooling = _LAUNCH_CYCLES + (sums.nbytes + step.y.nbytes) / _MEMORY_BYTES_A_CYCLE / gpu.multiprocessors
-    in_mma = _LAUNCH_CYCLES + least * (2 if how.itemsize == 2 and step.channels_last else 3)
-    here = _true_cycles(fused) if fused else float("inf")
+    convolving = 1.3 * least if conv_wide.takes(plain, gpu) else unfused.cycles
+    pooling = LAUNCH_CYCLES + (sums.nbytes + step.y.nbytes) / _MEMORY_BYTES_A_CYCLE / gpu.multiprocessors
+    in_mma = LAUNCH_CYCLES + max(least * (2 if how.itemsize == 2 and step.channels_last else 3), unfused.cycles / 2)
+    here = fused.cycles if fused else float("inf")
     if convolving + pooling < min(here, in_mma):
         raise Unfused("a pooling launch of its own costs less than fusing would")
     context.prefer(not fused or here < 1.1 * in_mma, "its tiles would waste too much on this pool")
-
-
-def _true_cycles(layout: Layout) -> float:
-    return cycles(layout) * _tiles(layout) / layout.nominal_tiles
 
 
 def _tiles(layout: Layout) -> int:
@@ -112,7 +130,7 @@ def _launches(layout: Layout, context: Context) -> list[Launch]:
         *_plane_constants(step, layout.shape),
         *_pool_constants(layout),
         *_tile_constants(layout),
-        *constants(STRIPS=strips if layout.shape.is_known else RUN_TIME),
+        *constants(OUTPUT=type_name(step.y.dtype), STRIPS=strips if layout.shape.is_known else RUN_TIME),
     )
     sizes = flatten(
         (step.x.steps, step.y.steps, step.problem.sizes, depth.before, height.before),

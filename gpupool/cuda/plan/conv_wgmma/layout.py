@@ -14,9 +14,11 @@ from gpupool.problem import Axis, ceil_div
 WARPGROUP = 128
 THREADS = 4 * WARPGROUP
 _EVEN_REGISTERS = 128  # of each thread, until the loading teams give some to the multiplying ones
-_OTHER_REGISTERS = 40  # beside sums, or beside loaded cells
+_BESIDE_SUMS = 40  # registers
+_BESIDE_LOADS = 22
+_FOR_BORDERS = 16  # of a pool, or of an input that is not padded with zeros
 _MOST_SUMS = 128
-_MOST_LOADED_WORDS = 64
+_MOST_LOADED_WORDS = 80
 _MOST_STAGES = 8
 _MOST_UNROLLED_PRODUCTS = 64
 _MOST_FOLDED_CHUNKS = 8
@@ -43,7 +45,7 @@ def phases(axis: Axis) -> int:
 
 def _reach(axis: Axis, passes: int) -> int:
     """The positions from a pass's first tap to its last."""
-    return (ceil_div(axis.kernel, passes) - 1) * passes * axis.dilation // axis.stride
+    return (axis.kernel - 1) // passes * passes * axis.dilation // axis.stride
 
 
 class Layout:
@@ -65,16 +67,16 @@ class Layout:
         self.planes = self.units * shape.math.parts
         self.runs = 1 if self.is_folded else phases(width)
         self.tap_columns = 1 if self.is_folded else width.kernel
-        self.stage_taps = ceil_div(height.kernel, tile.row_passes) * self.tap_columns
-        self.chunks = ceil_div(shape.channels * width.kernel // self.tap_columns, self.units * shape.math.unit)
+        self.stage_taps: int = ceil_div(height.kernel, tile.row_passes) * self.tap_columns
+        self.chunks: int = ceil_div(shape.channels * width.kernel // self.tap_columns, self.units * shape.math.unit)
         self.steps = self.chunks * depth.kernel * tile.row_passes
         self.tile_taps = self.chunks * depth.kernel * height.kernel * self.tap_columns
         self.tap_bytes = 64 * tile.filter_blocks * self.planes * UNIT_BYTES
-        self.weight_bytes = self.tile_taps * self.tap_bytes
+        self.weight_bytes: int = self.tile_taps * self.tap_bytes
         self.filter_tiles = shape.groups * ceil_div(shape.filters, 64 * tile.filter_blocks)
         self.flushes = shape.math.parts > 1 and shape.terms > _MOST_TRUNCATED_TERMS
         self.sums = tile.positions // 2 * (1 + self.flushes)
-        self.registers = max(_EVEN_REGISTERS, self.sums + _OTHER_REGISTERS)
+        self.registers = max(_EVEN_REGISTERS, self.sums + _BESIDE_SUMS + _FOR_BORDERS * self.pool_is_padded)
 
     def _place_positions(self) -> None:
         tile, (_, height, width) = self.tile, self.step.problem.axes
@@ -127,16 +129,18 @@ class Layout:
         self.round_loads = self.runs * self.units // self.share * shape.math.unit * adjacent // self.piece
         self.round_words = self.round_loads * ceil_div(self.piece * shape.math.itemsize, 4)
         self.rounds = ceil_div(self.used, WARPGROUP // self.share * adjacent)
-        self.spare_words = min(2 * _EVEN_REGISTERS - self.registers - _OTHER_REGISTERS, _MOST_LOADED_WORDS)
+        taken = self.registers + _BESIDE_LOADS + _FOR_BORDERS * (self.step.problem.border != "zeros")
+        self.spare_words = min(2 * _EVEN_REGISTERS - taken, _MOST_LOADED_WORDS)
         self.batches = ceil_div(self.rounds, max(self.spare_words // (self.round_words + 1), 1))
 
     @property
     def store_width(self) -> int:
+        widest = UNIT_BYTES // self.step.y.itemsize
         if self.step.channels_last:
-            return self.shape.store_width
+            return min(self.shape.store_width, widest)
         if self.is_pooled:
             return 1
-        return math.gcd(self.shape.store_width, self.strip, 0 if self.tile.in_columns else self.pitch)
+        return math.gcd(self.shape.store_width, widest, self.strip, 0 if self.tile.in_columns else self.pitch)
 
     @cached_property
     def stage_bytes(self) -> int:

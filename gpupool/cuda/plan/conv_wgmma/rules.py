@@ -15,7 +15,8 @@ from gpupool.problem import ceil_div
 _POSITIONS = (32, 64, 96, 128, 144, 160, 176, 192)  # 512 threads have no registers for more
 _LINE_BYTES = 128  # that shared memory and L1 together move in a cycle
 _SECTOR_BYTES = 32
-_LOAD_LATENCY = 1100
+_L2_SHARE = 0.75  # of the copy engine's rate, that loads through registers reach
+_LOAD_LATENCY = 1800  # of a batch of loads, while the memory is busy
 _STAGE_CYCLES = 40  # in which the tensor cores wait for a stage's barriers
 _START_CYCLES = 3000
 _UNHIDDEN = 0.15  # the share of a lesser cost that fails to overlap with the greatest
@@ -27,10 +28,12 @@ def best_layout(step: ConvStep, shape: Shape, gpu: Gpu, forced: Mapping[str, Any
     def fitting(tiles: Iterator[Tile]) -> list[Layout]:
         unique = dict.fromkeys(replace(tile, **forced) for tile in tiles)
         layouts = (Layout(step, shape, tile, gpu) for tile in unique)
-        return sorted((layout for layout in layouts if layout.fits), key=cycles)
+        return sorted(
+            (layout for layout in layouts if layout.fits), key=lambda layout: cycles(layout, layout.nominal_tiles)
+        )
 
     height = step.problem.axes[1]
-    placed = fitting(_placements(step, shape, phases(height))) or fitting(_placements(step, shape, height.kernel))
+    placed = fitting(tile for passes in (phases(height), height.kernel) for tile in _placements(step, shape, passes))
     leaders = [
         layout
         for blocks in (1, 2)
@@ -46,12 +49,10 @@ def _placements(step: ConvStep, shape: Shape, row_passes: int) -> Iterator[Tile]
     overlap = shape.columns.overlap
     narrowed = [(pitch - reach - overlap) // 2 * 2 for pitch in (16, 32, 64)]
     strips = [(strip, False) for strip in (0, 16, 32, 64, *narrowed) if strip >= 0] + [(8, True), (16, True)]
-    depth = 4 if step.problem.taps == 1 and shape.channels >= 8 * shape.math.unit else 1
-    for positions, (strip, in_columns), blocks in itertools.product(_POSITIONS, strips, (1, 2)):
-        if blocks == 1 or shape.filters > 64:
-            yield Tile(positions, strip, in_columns, blocks, row_passes, depth, False)
-            if depth > 1:
-                yield Tile(positions, strip, in_columns, blocks, row_passes, 2, False)
+    depths = (1, 2) if step.problem.taps > 1 else (1, 2, 4)
+    filter_blocks = (1, 2) if shape.filters > 64 else (1,)
+    for positions, (strip, in_columns), blocks, depth in itertools.product(_POSITIONS, strips, filter_blocks, depths):
+        yield Tile(positions, strip, in_columns, blocks, row_passes, depth, False)
 
 
 def _stagings(layout: Layout) -> Iterator[Tile]:
@@ -61,10 +62,9 @@ def _stagings(layout: Layout) -> Iterator[Tile]:
         yield replace(layout.tile, row_passes=row_passes, depth=depth, resident=resident)
 
 
-def cycles(layout: Layout) -> float:
-    tiles = layout.nominal_tiles
+def cycles(layout: Layout, tiles: int) -> float:
     blocks = layout.blocks(tiles)
-    l2_rate = L2_BYTES_A_CYCLE * min(layout.gpu.multiprocessors / blocks, 2)
+    l2_rate = _L2_SHARE * L2_BYTES_A_CYCLE * min(layout.gpu.multiprocessors / blocks, 2)
     start = _START_CYCLES + (layout.weight_bytes if layout.tile.resident else layout.stage_bytes) / l2_rate
     return float(start + ceil_div(tiles, blocks) * _tile_cycles(layout, l2_rate))
 
@@ -74,7 +74,7 @@ def _tile_cycles(layout: Layout, l2_rate: float) -> float:
     products = layout.tile_taps * tile.depth * how.parts
     streamed = 0 if tile.resident else layout.weight_bytes
     loaded = layout.steps * layout.used * layout.runs * layout.units * UNIT_BYTES
-    stored = 2 * 64 * tile.positions * how.itemsize / (4 if layout.is_pooled else 1)
+    stored = 2 * 64 * tile.positions * layout.step.y.itemsize / (4 if layout.is_pooled else 1)
     fetched, load_lines, sent, store_lines = _traffic(layout, loaded, stored)
     operands = 2 * products * (64 + tile.positions) * 2 * UNIT_BYTES
     shared_memory = (operands + streamed + loaded * how.parts + 2 * stored) / _LINE_BYTES + load_lines + store_lines

@@ -1,0 +1,53 @@
+"""Fills the GPU with a convolution of few results, by cutting its channels into slices that run as groups."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.launch import Launch, constants, flatten, type_name
+from gpupool.cuda.plan.steps import C, ConvStep, N
+from gpupool.cuda.plan.tensor_cores import L2_BYTES_A_CYCLE, LAUNCH_CYCLES
+from gpupool.dtypes import FLOAT32
+from gpupool.problem import ceil_div
+from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
+
+_THREADS = 128
+_MOST_SLICES = 16
+_MOST_SUMS = 2**22  # more than a GPU's multiprocessors hold at once
+
+
+def counts(step: ConvStep, multiple: int) -> list[int]:
+    """The numbers of slices that are worth a look, if each must have a `multiple` of channels. The first is 1."""
+    if step.groups > 1 or step.problem.pool:
+        return [1]
+    most = min(_MOST_SLICES, _MOST_SUMS // step.y.size)
+    return [1, *(count for count in range(2, most + 1) if step.group_channels % (count * multiple) == 0)]
+
+
+def sliced(step: ConvStep, count: int, scratch: Callable[..., View] | None = None) -> ConvStep:
+    """The step that leaves the bare float32 sums of each slice. With no `scratch` it is good only for its costs."""
+    if count == 1:
+        return step
+    _, filters, channels, *window = step.weight.shape
+    weight = step.weight.reshape((filters, count, channels // count, *window)).transpose((1, 0, 2, 3, 4, 5))
+    shape = (step.y.shape[N], count * filters, *step.y.shape[2:])
+    order = CHANNELS_LAST if step.channels_last else CHANNELS_FIRST
+    sums = scratch(shape, FLOAT32, order) if scratch else View.dense(step.y.buffer, FLOAT32, shape, order)
+    return ConvStep(replace(step.problem, activation=None), step.x, weight, None, sums)
+
+
+def finishing_cycles(step: ConvStep, count: int, gpu: Gpu) -> float:
+    traffic = 2 * count * step.y.size * FLOAT32.itemsize
+    return 0 if count == 1 else LAUNCH_CYCLES + traffic / (L2_BYTES_A_CYCLE * gpu.multiprocessors)
+
+
+def finish(step: ConvStep, sums: View) -> list[Launch]:
+    """What turns the sums of `sliced` into the step's result."""
+    y, count = step.y, sums.shape[C] // step.y.shape[C]
+    if count == 1:
+        return []
+    macros = step.epilogue_constants() + constants(OUTPUT=type_name(y.dtype))
+    bias_step = step.bias.steps[0] if step.bias else 0
+    sizes = flatten(sums.steps, y.steps, y.shape[C:], step.channels_last, y.size, count, bias_step)
+    grid, summary = (ceil_div(y.size, _THREADS),), f"adds {count} slices of the channels"
+    return [Launch("conv_finish.cu", "conv_finish", macros, grid, _THREADS, (sums, step.bias, y), sizes, 0, summary)]
