@@ -144,6 +144,7 @@ def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _options(target: str) -> list[str]:
     options = [f"--gpu-architecture={target}", "--std=c++17", "--ftz=false", "--ptxas-options=--verbose"]
+    options.append("--device-as-default-execution-space")  # or NVRTC 13.0 takes a generic lambda for a host function
     if nvrtc_version() >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit skips ptxas and its report
     return options

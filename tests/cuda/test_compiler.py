@@ -82,6 +82,13 @@ def test_subnormals_are_kept_and_division_is_exact(kernels):
     assert b".ftz" not in ptx
 
 
+def test_a_function_needs_no_annotation_to_run_on_the_device(kernels):
+    """Some NVRTCs do not infer it for a generic lambda, and none does for a plain function."""
+    (kernels / "bare.cu").write_text("""int twice(int x) { return [](auto y) { return 2 * y; }(x); }
+extern "C" __global__ void bare(int* x) { *x = twice(*x); }""")
+    assert "'bare' for 'sm_80'" in compiler.build("bare.cu", (), "sm_80")[1]
+
+
 def test_a_compile_error_has_the_log_and_the_constants_and_frees_the_program():
     with (
         mock.patch.object(nvrtc, "nvrtcDestroyProgram", wraps=nvrtc.nvrtcDestroyProgram) as destroy,
