@@ -2,13 +2,28 @@
 
 from types import ModuleType
 
-from gpupool.cuda.plan import conv_direct, conv_general, conv_mma, conv_wgmma, conv_wide, pool_general, unpool_general
-from gpupool.cuda.plan.pooling import pool, pool_backward, pool_bins, pool_bins_backward, pool_wide, pool_wide_argmax
+from gpupool.cuda.plan import conv_direct, conv_general, conv_mma, conv_wgmma, conv_wide
+from gpupool.cuda.plan.pooling import (
+    pool,
+    pool_backward,
+    pool_backward_general,
+    pool_bins,
+    pool_bins_backward,
+    pool_general,
+    pool_wide,
+    pool_wide_argmax,
+)
 from gpupool.cuda.plan.weight_grad import weight_grad_direct, weight_grad_general, weight_grad_mma
 
 CONVOLUTION: tuple[ModuleType, ...] = (conv_wide, conv_wgmma, conv_mma, conv_direct, conv_general)
 POOLING: tuple[ModuleType, ...] = (pool, pool_wide, pool_bins, pool_general)
-UNPOOLING: tuple[ModuleType, ...] = (pool_backward, pool_wide, pool_wide_argmax, pool_bins_backward, unpool_general)
+UNPOOLING: tuple[ModuleType, ...] = (
+    pool_backward,
+    pool_wide,
+    pool_wide_argmax,
+    pool_bins_backward,
+    pool_backward_general,
+)
 WEIGHT_GRADIENT: tuple[ModuleType, ...] = (weight_grad_mma, weight_grad_direct, weight_grad_general)
 
 

@@ -1,4 +1,4 @@
-"""Plans unpool_general.cu, which takes every gradient of pooling."""
+"""Plans pool_backward_general.cu, which takes every gradient of pooling."""
 
 from gpupool import dtypes
 from gpupool.cuda.plan.launch import Context, Launch, constants, flatten, type_name
@@ -12,7 +12,7 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
     sizes = (dx.size, dx.shape[C], step.channels_last, problem.count_padding, problem.divisor or 0)
     return [
         Launch(
-            "unpool_general.cu",
+            "pool_backward_general.cu",
             "unpool",
             constants(
                 ELEMENT=type_name(dx.dtype),
