@@ -27,9 +27,8 @@ struct Results {
   DEVICE float operator[](int index) const {
     const int half = index / 2 % 2, four = index / 4 * 2 + index % 2;
     if constexpr (!POOLED) return Finish::activated(sums[index], bias[half]);
-    return four < FOURS
-               ? Finish::leave(window(four / ACROSS * POOL_STRIDE_H, four % ACROSS, half), bias[half], POOL_DIVISOR)
-               : 0;
+    if (four >= FOURS) return 0;
+    return Finish::leave(window(four / ACROSS * POOL_STRIDE_H, four % ACROSS, half), bias[half], POOL_DIVISOR);
   }
 
   DEVICE float window(int row, int group, int half) const {

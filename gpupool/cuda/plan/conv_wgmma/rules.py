@@ -58,7 +58,9 @@ def _placements(step: ConvStep, shape: Shape, row_passes: int) -> Iterator[Tile]
 def _stagings(layout: Layout) -> Iterator[Tile]:
     height = layout.step.problem.axes[1]
     passes = {phases(height) * multiple for multiple in (1, 2, 3)} | {height.kernel}
-    for row_passes, depth, resident in itertools.product(sorted(passes), (1, 2, 3, 4), (False, True)):
+    # Lanes that share a position's units miss each other's banks only if those are a power of two.
+    depths = (1, 2, 3, 4) if layout.share * layout.piece == 1 and not layout.step.channels_last else (1, 2, 4)
+    for row_passes, depth, resident in itertools.product(sorted(passes), depths, (False, True)):
         yield replace(layout.tile, row_passes=row_passes, depth=depth, resident=resident)
 
 
@@ -89,7 +91,9 @@ def _tile_cycles(layout: Layout, l2_rate: float) -> float:
         layout.steps * (layout.batches * _LOAD_LATENCY + 2 * instructions) / 2,
     )
     # A team that does not flush holds two stages, and with few more the loaders cannot run ahead.
-    spare_stages = layout.stages - (1 if layout.flushes else 2)
+    # A batch of loads that waits in registers is as good as a stage, unless many weights must follow it.
+    waits_ready = layout.batches == 1 and layout.stage_taps == 1
+    spare_stages = layout.stages - (1 if layout.flushes else 2) + waits_ready
     starved = (1.5, 1.15, 1.03, 1)[min(spare_stages, 3)]
     return float((max(costs) + _UNHIDDEN * (sum(costs) - max(costs)) + store_lines / 2) * starved)
 
