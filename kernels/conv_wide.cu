@@ -3,27 +3,18 @@
 //
 // Blocks are persistent. One warp starts copies, 64 channels of one tap a stage. Two warpgroups multiply, each
 // POSITION_BLOCKS x 64 positions by TILE_FILTERS filters.
-#include "common/divider.cuh"
+#include "common/copy_engine.cuh"
 #include "common/epilogue.cuh"
 #include "common/hopper.cuh"
 #include "common/operands.cuh"
 #include "common/vector.cuh"
-#include "ptx/bulk.cuh"
 
 using Element = Operands<MATH>::Element;
 using Finish = Epilogue<f32, Element, HAS_BIAS, ACTIVATION, POOL_KIND>;
 using Sums = float[TILE_FILTERS / 2];
-using ptx::TensorMap;
-
-struct Line {
-  Divider windows;
-  i64 kernel, stride, dilation, before;
-
-  DEVICE int start(u32 window) const { return int(window) * int(stride) - int(before); }
-};
 
 struct Sizes {
-  Line depth, height, width;
+  Windows windows;
   Divider group_tiles, groups;
   i64 channels, filters;  // of a group
   i64 positions, tiles, bias_step;
@@ -31,7 +22,6 @@ struct Sizes {
 };
 
 constexpr int THREADS = 2 * WARPGROUP + 32, TILE_POSITIONS = 128 * POSITION_BLOCKS;
-constexpr int ROW_UNITS = 8;  // 64 cells
 
 struct Shared {
   struct {
@@ -55,35 +45,24 @@ DEVICE int first_position(Tile tile, int warp, int block) {
   return tile.position + (warp / 4 * POSITION_BLOCKS + block) * 64 + warp % 4 * 16;
 }
 
-DEVICE Place place_of(u32 position, const Sizes& sizes) {
-  const u32 w = sizes.width.windows.take(position), h = sizes.height.windows.take(position);
-  const u32 d = HAS_DEPTH ? sizes.depth.windows.take(position) : 0;
-  return {position, 0, d, h, w};
-}
-
 DEVICE void load_tile(Shared& shared, const TensorMap& x, const TensorMap& weight, const Sizes& sizes, Tile tile,
                       u32& step) {
-  const Place first = place_of(tile.position, sizes);
-  const int left = sizes.width.start(first.w), top = sizes.height.start(first.h), front = sizes.depth.start(first.d);
+  const Windows& windows = sizes.windows;
+  const Corner first = windows.corner_of(tile.position);
   const int first_channel = tile.group * int(sizes.channels);
   // Slices of the channels run as groups, but share their filters.
   const int filter = IS_SLICED ? tile.filter : tile.group * int(sizes.filters) + tile.filter;
   int tap = 0;
-  ROLLED for (int plane = 0; plane < int(sizes.depth.kernel); ++plane) {
-    ROLLED for (int row = 0; row < int(sizes.height.kernel); ++row) {
-      ROLLED for (int column = 0; column < int(sizes.width.kernel); ++column, ++tap) {
-        const u16 across = column * sizes.width.dilation, down = row * sizes.height.dilation;
+  ROLLED for (int plane = 0; plane < int(windows.depth.kernel); ++plane) {
+    ROLLED for (int row = 0; row < int(windows.height.kernel); ++row) {
+      ROLLED for (int column = 0; column < int(windows.width.kernel); ++column, ++tap) {
+        const Tap offsets = windows.tap_at(plane, row, column);
         ROLLED for (int channel = 0; channel < int(sizes.channels); channel += 64, ++step) {
           auto& stage = shared.stages[step % STAGES];
           u64* barrier = shared.ring.filling(step);
           shared.ring.wait_until_empty(step);
           ptx::mbarrier_arrive_expecting(barrier, sizeof stage);
-          if constexpr (HAS_DEPTH) {
-            ptx::load_windows(stage.inputs, x, barrier, first_channel + channel, left, top, front, first.n, across,
-                              down, plane * sizes.depth.dilation);
-          } else {
-            ptx::load_windows(stage.inputs, x, barrier, first_channel + channel, left, top, first.n, across, down);
-          }
+          load_tap(stage.inputs, x, barrier, first_channel + channel, first, offsets);
           ptx::load_box(stage.weights, weight, barrier, (IS_SLICED ? first_channel : 0) + channel, tap, filter);
         }
       }
@@ -134,7 +113,7 @@ DEVICE void send(Element* y, const uint4 (&rows)[16][ROW_UNITS], const Sizes& si
   UNROLLED_FOR(round, 4) {
     const int row = 4 * round + threadIdx.x % 32 / ROW_UNITS;
     if (at.position + row >= int(sizes.positions) || filter >= int(sizes.filters)) continue;
-    Element* to = y + sizes.y.offset(place_of(at.position + row, sizes)) + at.group * sizes.filters + filter;
+    Element* to = y + sizes.y.offset(sizes.windows.place_of(at.position + row)) + at.group * sizes.filters + filter;
     Vector<Element, 8>{rows[row][unit ^ row % 8]}.store_global(to);
   }
 }

@@ -45,6 +45,10 @@ DEVICE u64 plain_descriptor(const void* start, u32 plane, u32 step) {
 // Rows of 128 bytes, as the copy engine's 128-byte swizzle leaves them.
 DEVICE u64 swizzled_descriptor(const void* start) { return descriptor_start(start) | u64(64) << 32 | u64(1) << 62; }
 
+// The same rows for a transposed operand, which is summed over its rows, 16 an instruction. The leading offset is the
+// step to the next 64 cells of a row, and the stride offset still that to the next eight rows.
+DEVICE u64 transposed_descriptor(const void* start, u32 panel) { return swizzled_descriptor(start) | u64(panel) << 16; }
+
 // Eight consecutive sums of a wgmma as the four matrices of a stmatrix.
 template <class Half>
 DEVICE uint4 pack_matrices(const float* sums) {

@@ -32,19 +32,27 @@ namespace ptx {
                ", p, 1, 1" transposes "; }"                                                          \
                : "+f"(d[0]) GPUPOOL_SUMS_##width(GPUPOOL_BINDING) : "l"(a), "l"(b), "r"(int(accumulate)))
 
+#define GPUPOOL_WGMMA_OF_HALVES(width, types, a_operand, b_operand, flag_operand)                    \
+  if constexpr (TRANSPOSED)                                                                          \
+    GPUPOOL_WGMMA(width, types, ", 1, 1", a_operand, b_operand, flag_operand);                       \
+  else                                                                                               \
+    GPUPOOL_WGMMA(width, types, ", 0, 0", a_operand, b_operand, flag_operand);
+
 #define GPUPOOL_WGMMA_OF_WIDTH(width, a_operand, b_operand, flag_operand)                            \
-  if constexpr (2 * SUMS == width && TYPE == Operand::F16)                                           \
-    GPUPOOL_WGMMA(width, "k16.f32.f16.f16", ", 0, 0", a_operand, b_operand, flag_operand);           \
-  if constexpr (2 * SUMS == width && TYPE == Operand::BF16)                                          \
-    GPUPOOL_WGMMA(width, "k16.f32.bf16.bf16", ", 0, 0", a_operand, b_operand, flag_operand);         \
-  if constexpr (2 * SUMS == width && TYPE == Operand::TF32)                                          \
-    GPUPOOL_WGMMA(width, "k8.f32.tf32.tf32", "", a_operand, b_operand, flag_operand);
+  if constexpr (2 * SUMS == width && TYPE == Operand::F16) {                                         \
+    GPUPOOL_WGMMA_OF_HALVES(width, "k16.f32.f16.f16", a_operand, b_operand, flag_operand)            \
+  } else if constexpr (2 * SUMS == width && TYPE == Operand::BF16) {                                 \
+    GPUPOOL_WGMMA_OF_HALVES(width, "k16.f32.bf16.bf16", a_operand, b_operand, flag_operand)          \
+  } else if constexpr (2 * SUMS == width && TYPE == Operand::TF32) {                                 \
+    GPUPOOL_WGMMA(width, "k8.f32.tf32.tf32", "", a_operand, b_operand, flag_operand);                \
+  }
 
 // Starts d = a b, or d += a b, for 64 rows of a and 2 SUMS rows of b, each of 32 bytes, that descriptors locate in
 // shared memory. d[4j + 2h + e] belongs to a's row 16 warp + 8h + lane / 4, and b's row 8j + 2 (lane % 4) + e.
-template <Operand TYPE, int SUMS>
+// If TRANSPOSED, both lie in memory with their rows as columns.
+template <Operand TYPE, bool TRANSPOSED = false, int SUMS>
 DEVICE void wgmma(float (&d)[SUMS], u64 a, u64 b, bool accumulate) {
-  static_assert(SUMS % 8 == 0 && SUMS >= 16 && SUMS <= 128);
+  static_assert(SUMS % 8 == 0 && SUMS >= 16 && SUMS <= 128 && !(TRANSPOSED && TYPE == Operand::TF32));
   GPUPOOL_WGMMA_OF_WIDTH(32, 16, 17, 18)
   GPUPOOL_WGMMA_OF_WIDTH(48, 24, 25, 26)
   GPUPOOL_WGMMA_OF_WIDTH(64, 32, 33, 34)

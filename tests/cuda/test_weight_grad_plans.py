@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpupool.cuda.plan.gpu import EXAMPLES, H100, T4
-from tests.cuda.weight_grad_cases import DIRECT, GENERAL, MMA, Layer
+from tests.cuda.weight_grad_cases import DIRECT, GENERAL, MMA, WIDE, Layer
 
 RESNET = Layer(128, 64, 64, (56, 56), 3, "f16", last=True)
 LAYERS = {
@@ -14,7 +14,7 @@ LAYERS = {
     "dense, exact": (replace(RESNET, dtype="f32", last=False), MMA),
     "stem": (Layer(128, 3, 64, (224, 224), 7, "f16", stride=2, padding=3), MMA),
     "patches": (Layer(64, 3, 768, (224, 224), 16, "bf16", stride=16, padding=0), MMA),
-    "atrous": (Layer(8, 256, 256, (65, 65), 3, "f16", last=True, dilation=24), MMA),
+    "atrous": (Layer(8, 256, 256, (65, 65), 3, "f16", last=True, dilation=24), WIDE),
     "tiny planes": (Layer(4096, 128, 128, (2, 2), 3, "tf32"), MMA),
     "volume": (Layer(2, 32, 32, (64, 64, 64), 3, "f16"), MMA),
     "float64": (replace(RESNET, dtype="f64"), DIRECT),
@@ -26,7 +26,7 @@ LAYERS = {
 
 
 def sums_of(plan):
-    return next(launch for launch in plan.launches if launch.entry in (DIRECT, MMA))
+    return next(launch for launch in plan.launches if launch.entry in (DIRECT, MMA, WIDE))
 
 
 def variants(layers):
@@ -39,7 +39,7 @@ def test_a_usual_layer_fills_the_gpu_with_a_tiled_kernel(name, gpu):
     layer, kernel = LAYERS[name]
     plan = layer.plan(gpu)
     launch = sums_of(plan)
-    assert launch.entry == (DIRECT if gpu is T4 else kernel)
+    assert launch.entry == (DIRECT if gpu is T4 else MMA if kernel == WIDE and gpu is not H100 else kernel)
     assert launch.shared_bytes <= gpu.shared_bytes
     assert launch.grid[0] >= 0.7 * gpu.multiprocessors
     assert plan.scratch_bytes <= 64 * 2**20

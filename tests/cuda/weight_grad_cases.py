@@ -13,7 +13,7 @@ from gpupool.reference.conv import weight_gradient
 from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View, inverse
 from tests.devices import TOLERANCES, assert_close
 
-GENERAL, DIRECT, MMA = "weight_grad_general", "weight_grad_direct", "weight_grad_mma"
+GENERAL, DIRECT, MMA, WIDE = "weight_grad_general", "weight_grad_direct", "weight_grad_mma", "weight_grad_wide"
 DTYPES = {"f16": "f2", "bf16": ml_dtypes.bfloat16, "tf32": "f4", "f32": "f4", "f64": "f8"}
 
 

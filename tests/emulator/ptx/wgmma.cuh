@@ -7,6 +7,11 @@ namespace ptx {
 // The 128-byte swizzle: bits 7 to 9 of a shared address flip bits 4 to 6.
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
+// The 32 bytes of a row that one instruction sums over.
+struct Terms {
+  u32 low[4], high[4];
+};
+
 // An operand whose rows lie along K, as its descriptor has it.
 struct Matrix {
   u32 start, leading, stride;
@@ -29,21 +34,47 @@ struct Matrix {
         is_swizzled ? swizzled(group + row % 8 * 128 + half * 16) : group + row % 8 * 16 + half * leading;
     return reinterpret_cast<const u32*>(first + int(address - start));
   }
+
+  Terms terms(u32 row) const {
+    Terms terms;
+    memcpy(terms.low, unit(row, 0), 16);
+    memcpy(terms.high, unit(row, 1), 16);
+    return terms;
+  }
+};
+
+// A 16-bit operand whose rows lie along M or N. With the 128-byte swizzle, the ISA's canonical layout of its cells is
+// ((8, 8, m), (8, k)) : ((1, 8, leading), (64, stride)), where the first mode is M or N and the second K.
+struct TransposedMatrix : Matrix {
+  TransposedMatrix(u64 descriptor, u32 rows) : Matrix(descriptor, 8) {
+    if (!is_swizzled || start % 1024 || leading % 1024 || rows % 64) emu::fail("a transposed operand is out of step");
+    first = emu::shared_pointer(start, (rows / 64 - 1) * leading + stride + 1024);
+  }
+
+  Terms terms(u32 row) const {
+    u16 cells[16];
+    for (u32 k = 0; k < 16; ++k) {
+      const u32 address = start + 2 * (row % 64 + k % 8 * 64) + row / 64 * leading + k / 8 * stride;
+      memcpy(cells + k, first + (swizzled(address) - start), 2);
+    }
+    return __builtin_bit_cast(Terms, cells);
+  }
 };
 
 // The ISA joins only the lanes of each warp here, and joining all four warps would hide races between them.
-template <Operand TYPE, int SUMS>
+template <Operand TYPE, bool TRANSPOSED = false, int SUMS>
 void wgmma(float (&d)[SUMS], u64 a_descriptor, u64 b_descriptor, bool accumulate) {
   static_assert(SUMS % 8 == 0 && SUMS >= 16 && SUMS <= 128);
-  const Matrix a(a_descriptor, 64), b(b_descriptor, 2 * SUMS);
+  const Either<TRANSPOSED, TransposedMatrix, Matrix> a(a_descriptor, 64), b(b_descriptor, 2 * SUMS);
   emu::later(emu::PRODUCTS + emu::thread, [&d, accumulate, a, b] {
     const u32 lane = emu::thread % 32, row = emu::thread / 32 % 4 * 16 + lane / 4;
-    const u32* rows[2][2] = {{a.unit(row, 0), a.unit(row, 1)}, {a.unit(row + 8, 0), a.unit(row + 8, 1)}};
+    const Terms rows[2] = {a.terms(row), a.terms(row + 8)};
     for (u32 i = 0; i < SUMS / 2; ++i) {
-      const u32 column = i / 2 * 8 + lane % 4 * 2 + i % 2, *low = b.unit(column, 0), *high = b.unit(column, 1);
+      const Terms column = b.terms(i / 2 * 8 + lane % 4 * 2 + i % 2);
       for (u32 half = 0; half < 2; ++half) {
         float& sum = d[i / 2 * 4 + 2 * half + i % 2];
-        sum = emu::multiply_add(emu::Format(TYPE), rows[half][0], rows[half][1], low, high, accumulate ? sum : 0);
+        sum = emu::multiply_add(emu::Format(TYPE), rows[half].low, rows[half].high, column.low, column.high,
+                                accumulate ? sum : 0);
       }
     }
   });

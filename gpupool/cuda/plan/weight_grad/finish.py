@@ -16,10 +16,15 @@ _FEWEST_LANES = 8  # a sector of partial sums
 _FEW_SPLITS = 4
 
 
-def partial_sums(source: DType, dw: View, context: Context, splits: int, order: Order) -> tuple[View, list[Launch]]:
-    """An array of shape (splits, *dw.shape), each split with its axes in `order`, and the launches that make it dw."""
+def partial_sums(
+    source: DType, dw: View, context: Context, splits: int, order: Order, any_steps: bool = True
+) -> tuple[View, list[Launch]]:
+    """An array of shape (splits, *dw.shape), each split with its axes in `order`, and the launches that make it dw.
+
+    A kernel that writes with `any_steps` may be given dw itself.
+    """
     dtype = dtypes.accumulator(source, dw.dtype)
-    if splits == 1 and dw.dtype == dtype:
+    if any_steps and splits == 1 and dw.dtype == dtype:
         return replace(dw, shape=(1, *dw.shape), steps=(0, *dw.steps)), []
     partials = context.scratch((splits, *dw.shape), dtype, (0, *(axis + 1 for axis in order)))
     # Threads follow the array that has more bytes to move.

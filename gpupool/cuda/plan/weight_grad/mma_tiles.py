@@ -31,7 +31,7 @@ _MOST_PRODUCTS = 42  # of a warp in one step; each has four sums
 _MOST_INSTRUCTIONS = 340  # mma.sync of a tile, which is unrolled
 _MOST_STEPS = 16
 _MOST_WARPS = 8
-_LONGEST_SUM = 2**16  # positions. The tensor cores truncate, so the error of a chain grows with its length.
+LONGEST_SUM = 2**16  # positions. The tensor cores truncate, so the error of a chain grows with its length.
 _ADDRESS_REGISTERS = 44
 _BUNDLE_WIDTH = 32  # filters or channels. A wider bundle would drop too many of its products.
 _WIDE_LAYER = 64 * 64  # filters times channels
@@ -101,7 +101,7 @@ def stream_of(outline: Outline, how: Math, tile: Tile) -> Stream:
     positions = tile.images * tile.rows * tile.columns
     steps = positions // (2 * how.unit)
     issue, banks = _tile_clocks(outline, how, tile, steps, *gathers)
-    work = Work(threads, _registers(how, tile), issue, banks, steps, tiles_a_sum=_LONGEST_SUM // positions)
+    work = Work(threads, _registers(how, tile), issue, banks, steps, tiles_a_sum=LONGEST_SUM // positions)
     return Stream(outline, part, x, dy, work)
 
 

@@ -1,0 +1,112 @@
+"""What the kernels that Hopper's copy engine feeds have in common: its maps of 16-bit channels-last arrays."""
+
+import math
+from dataclasses import replace
+
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.launch import TensorMap, divider, flatten, require
+from gpupool.cuda.plan.steps import C, D, H, N, W
+from gpupool.cuda.plan.tensor_cores import L2_BYTES_A_CYCLE, UNIT_BYTES
+from gpupool.problem import Axis, Convolution
+from gpupool.views import View
+
+THREADS = 288  # two warpgroups that multiply, and a warp that starts copies
+ROW_CELLS = 64  # the 128 bytes that the swizzle spans
+ROW_BYTES = 128
+LARGEST_COUNT = 2**31 - 1024  # coordinates are 32-bit, and a last tile overhangs
+# The limits of cuTensorMapEncodeIm2col. The last is by the tensor's rank, for its corners and for a tap's offsets.
+_LARGEST_STRIDE_BYTES = 2**40 - 1
+_LARGEST_WINDOW_STRIDE = 8
+_OFFSET_BITS = {4: 8, 5: 5}
+
+
+def accept(problem: Convolution, x: View, y: View, groups: int, gpu: Gpu) -> None:
+    """Declines a layer from x to y unless the copy engine can gather its windows."""
+    require(gpu.capability == 90, "it needs Hopper's copy engine")
+    require(x.dtype == y.dtype and y.itemsize == 2, "it takes only 16-bit data")
+    require(problem.border == "zeros" or not any(axis.is_padded for axis in problem.axes), "it pads only with zeros")
+    unit = UNIT_BYTES // y.itemsize
+    is_aligned = all(view.vector_width(C) == unit and view.shape[C] // groups % unit == 0 for view in (x, y))
+    require(is_aligned, "each pixel's channels must be adjacent, in whole and aligned units of 16 bytes")
+    require(max(positions(y), *x.shape, *y.shape) < LARGEST_COUNT, "its coordinates have 32 bits")
+    input_map(problem, x, 1)
+
+
+def positions(y: View) -> int:
+    return y.shape[N] * math.prod(y.shape[D:])
+
+
+def stage_cycles(rows: int, columns: int, blocks: int, gpu: Gpu) -> float:
+    """For 64 terms of each sum of a tile, which wait for the tensor cores or for L2."""
+    l2_rate = L2_BYTES_A_CYCLE * min(max(gpu.multiprocessors / blocks, 1), 1.5)
+    products, fetching = rows * columns / 32, (rows + columns) * ROW_BYTES / l2_rate
+    return max(products, fetching) + 0.2 * min(products, fetching)
+
+
+def window_words(problem: Convolution) -> tuple[int, ...]:
+    """A `Windows` of copy_engine.cuh."""
+    return flatten((divider(axis.out), axis.kernel, axis.stride, axis.dilation, axis.before) for axis in _axes(problem))
+
+
+def has_depth(problem: Convolution) -> bool:
+    depth = problem.axes[0]
+    return not (depth.is_identity and depth.size == 1)
+
+
+def _axes(problem: Convolution) -> list[Axis]:
+    """A lone window's stride does not matter, and so need not be one that the copy engine has."""
+    return [axis if axis.out > 1 else replace(axis, stride=1) for axis in problem.axes]
+
+
+def byte_strides(sizes: tuple[int, ...], steps: tuple[int, ...]) -> tuple[int, ...] | None:
+    """In bytes, for the axes outside a dense innermost one. Each must be aligned, and clear the axes within it."""
+    strides, least = [], 2 * sizes[0]
+    for size, step in zip(sizes[1:], steps, strict=True):
+        stride = 2 * step if size > 1 else least
+        if stride % UNIT_BYTES or not least <= stride <= _LARGEST_STRIDE_BYTES:
+            return None
+        strides.append(stride)
+        least = stride * size
+    return tuple(strides)
+
+
+def even_step(view: View, *axes: int) -> int | None:
+    """The one step that walks all of `axes`, innermost first, if there is one."""
+    walked = [axis for axis in axes if view.shape[axis] > 1]
+    step = expected = view.steps[walked[0]] if walked else 0
+    for axis in walked:
+        if view.steps[axis] != expected:
+            return None
+        expected *= view.shape[axis]
+    return step
+
+
+def input_map(problem: Convolution, x: View, rows: int) -> TensorMap:
+    spatial = (W, H, D) if has_depth(problem) else (W, H)
+    axes = [_axes(problem)[axis - D] for axis in spatial]
+    sizes = tuple(x.shape[axis] for axis in (C, *spatial, N))
+    strides = byte_strides(sizes, tuple(x.steps[axis] for axis in (*spatial, N)))
+    require(strides, "the copy engine takes no flipped, broadcast or interleaved axis")
+    assert strides
+    # Windows start anywhere from the lower corner to the upper, which counts from the last cell.
+    lower = tuple(-axis.before for axis in axes)
+    upper = tuple(_upper_corner(axis) for axis in axes)
+    limit = 1 << _OFFSET_BITS[len(sizes)]
+    require(all(-limit <= 2 * corner < limit for corner in lower + upper), "the padding is beyond the copy engine")
+    require(all(axis.span <= limit for axis in axes), "the window is wider than the copy engine reaches")
+    require(all(axis.stride <= _LARGEST_WINDOW_STRIDE for axis in axes), "the stride is beyond the copy engine")
+    return TensorMap(sizes, strides, rows, tuple(axis.stride for axis in axes), lower, upper)
+
+
+def _upper_corner(axis: Axis) -> int:
+    """That of the padding, unless it would admit more windows or fewer than the axis has."""
+    last_start = int(axis.start(axis.out - 1)) - (axis.size - 1)
+    return min(max(axis.after - (axis.span - 1), last_start), last_start + axis.stride - 1)
+
+
+def pixel_map(y: View, groups: int, rows: int) -> TensorMap | None:
+    """Filters, then groups, so that a tile overhangs into no other, then positions if they are evenly spaced."""
+    pixel_step, filters = even_step(y, W, H, D, N), y.shape[C] // groups
+    sizes = (filters, groups, positions(y))
+    strides = None if pixel_step is None else byte_strides(sizes, (filters, pixel_step))
+    return TensorMap(sizes, strides, rows) if strides else None

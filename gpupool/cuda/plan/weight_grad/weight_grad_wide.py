@@ -1,0 +1,129 @@
+"""Plans weight_grad_wide.cu: the weight gradient of wide 16-bit channels-last layers, on Hopper's copy engine."""
+
+import math
+from dataclasses import dataclass, replace
+
+from gpupool import dtypes
+from gpupool.cuda.plan import copy_engine
+from gpupool.cuda.plan.copy_engine import LARGEST_COUNT, ROW_BYTES, ROW_CELLS, THREADS
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.launch import Context, Launch, constants, divider, flatten, require
+from gpupool.cuda.plan.steps import WeightGradientStep
+from gpupool.cuda.plan.tensor_cores import BF16, F16, L2_BYTES_A_CYCLE, UNIT_BYTES
+from gpupool.cuda.plan.weight_grad.finish import partial_sums
+from gpupool.cuda.plan.weight_grad.mma_tiles import LONGEST_SUM
+from gpupool.problem import ceil_div
+from gpupool.views import View
+
+_STEP_POSITIONS = 64
+_NOMINAL_POSITIONS = 2**16  # by which the tile is chosen, so that no batch or plane causes a compile
+_PARTIAL_ORDER = (0, 1, 3, 4, 5, 2)  # channels last
+_BLOCK_CYCLES = 2000  # until the first stage is full
+_SPARE_WAVES = 2  # that more splits may add to even out the last one, each at the price of its partial sums
+# Below these, weight_grad_mma is as fast. Where windows overlap, it fetches a cell once for all taps.
+_FEWEST_PRODUCTS_A_BYTE = 24
+_FEWEST_IF_WINDOWS_OVERLAP = 28
+
+
+@dataclass(frozen=True)
+class Tile:
+    filter_blocks: int  # of 64, for each of two warpgroups
+    panels: int  # of 64 channels of one tap
+    splits: int = 1  # of the positions
+
+    @property
+    def filters(self) -> int:
+        return 2 * ROW_CELLS * self.filter_blocks
+
+    @property
+    def columns(self) -> int:
+        return ROW_CELLS * self.panels
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.filters + self.columns) * ROW_BYTES
+
+
+_TILES = (Tile(1, 4), Tile(2, 2), Tile(1, 3), Tile(1, 2), Tile(2, 1))
+
+
+def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
+    copy_engine.accept(step.problem, step.x, step.dy, step.groups, context.gpu)
+    is_float = dtypes.is_float(step.x.dtype)
+    require(is_float and dtypes.accumulator(step.x.dtype, step.dw.dtype) == dtypes.FLOAT32, "it sums in float32")
+    tile = _quickest(step, _TILES, _NOMINAL_POSITIONS, context.gpu)
+    products_a_byte = step.dw.size * _STEP_POSITIONS / (_parts(step, tile) * tile.stage_bytes)
+    overlap = step.problem.taps > math.prod(axis.stride for axis in step.problem.axes)
+    fewest = _FEWEST_IF_WINDOWS_OVERLAP if overlap else _FEWEST_PRODUCTS_A_BYTE
+    context.prefer(products_a_byte >= fewest, "with so few filters or channels it would wait for L2")
+    tile = context.tile(_quickest(step, (tile,), copy_engine.positions(step.dy), context.gpu))
+    require(tile.splits <= _steps(step), "a split would be empty")
+    partials, finish = partial_sums(step.x.dtype, step.dw, context, tile.splits, _PARTIAL_ORDER, any_steps=False)
+    return [_launch(step, tile, partials, context.gpu), *finish]
+
+
+def _launch(step: WeightGradientStep, tile: Tile, partials: View, gpu: Gpu) -> Launch:
+    blocks = _parts(step, tile) * tile.splits
+    require(max(blocks, step.problem.taps * _tap_panels(step)) < LARGEST_COUNT, "tiles are counted in 32 bits")
+    dy_map = copy_engine.pixel_map(step.dy, step.groups, _STEP_POSITIONS)
+    require(dy_map, "the pixels of dy must be evenly spaced")
+    maps = copy_engine.input_map(step.problem, step.x, _STEP_POSITIONS), dy_map
+    stage_bytes = tile.stage_bytes + UNIT_BYTES  # with its two barriers
+    stages = gpu.shared_bytes // stage_bytes
+    shared_bytes = stages * stage_bytes
+    macros = constants(
+        MATH=f"Math::{(BF16 if dtypes.is_bfloat16(step.x.dtype) else F16).name}",
+        FILTER_BLOCKS=tile.filter_blocks,
+        X_PANELS=tile.panels,
+        HAS_DEPTH=copy_engine.has_depth(step.problem),
+        STAGES=stages,
+        SHARED_BYTES=shared_bytes,
+    )
+    sizes = flatten(
+        copy_engine.window_words(step.problem),
+        map(divider, (*_part_counts(step, tile), _tap_panels(step))),
+        (step.group_channels, step.group_filters, step.problem.taps, _steps(step), tile.splits),
+    )
+    summary = f"Hopper copy engine: {tile.filters} filters x {tile.columns} channels and taps, {tile.splits} splits"
+    name, arrays = "weight_grad_wide", (step.x, step.dy, partials)
+    return Launch(f"{name}.cu", name, macros, (blocks,), THREADS, arrays, sizes, shared_bytes, summary, maps)
+
+
+def _steps(step: WeightGradientStep) -> int:
+    return int(ceil_div(copy_engine.positions(step.dy), _STEP_POSITIONS))
+
+
+def _tap_panels(step: WeightGradientStep) -> int:
+    return int(ceil_div(step.group_channels, ROW_CELLS))
+
+
+def _part_counts(step: WeightGradientStep, tile: Tile) -> tuple[int, int, int]:
+    panels = step.problem.taps * _tap_panels(step)
+    return ceil_div(panels, tile.panels), ceil_div(step.group_filters, tile.filters), step.groups
+
+
+def _parts(step: WeightGradientStep, tile: Tile) -> int:
+    """How many tiles cover the weight."""
+    return math.prod(_part_counts(step, tile))
+
+
+def _quickest(step: WeightGradientStep, tiles: tuple[Tile, ...], positions: int, gpu: Gpu) -> Tile:
+    split = (replace(tile, splits=count) for tile in tiles for count in _splits(_parts(step, tile), positions, gpu))
+    return min(split, key=lambda tile: _cycles(tile, _parts(step, tile) * tile.splits, positions, gpu))
+
+
+def _splits(parts: int, positions: int, gpu: Gpu) -> list[int]:
+    """The fewest that keep the sums accurate, and the counts that fill part of a wave or whole ones."""
+    fewest, most = ceil_div(positions, LONGEST_SUM), ceil_div(positions, _STEP_POSITIONS)
+    least_waves = ceil_div(parts * fewest, gpu.multiprocessors)
+    waves = (0, 0.25, 0.5, *range(least_waves, least_waves + _SPARE_WAVES + 1))
+    return [min(max(int(count * gpu.multiprocessors) // parts, fewest), most) for count in waves]
+
+
+def _cycles(tile: Tile, blocks: int, positions: int, gpu: Gpu) -> float:
+    """Nothing hides a block's first stage or its stores, and the finishing pass reads those again."""
+    steps = ceil_div(positions, _STEP_POSITIONS * tile.splits)
+    multiplying = steps * copy_engine.stage_cycles(tile.filters, tile.columns, blocks, gpu)
+    moving = 4 * tile.filters * tile.columns / L2_BYTES_A_CYCLE
+    waves = ceil_div(blocks, gpu.multiprocessors)
+    return float(waves * (_BLOCK_CYCLES + multiplying + moving) + 2 * moving * blocks / gpu.multiprocessors)
