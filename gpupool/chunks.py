@@ -64,14 +64,14 @@ class Course:
         if not self.convolution:
             return 0
         shared = max(self.convolution.span - self.convolution.stride, 0)
-        return shared if self.transposed else int(ceil_div(shared, self.convolution.stride))
+        return shared if self.transposed else ceil_div(shared, self.convolution.stride)
 
     @property
     def overlap(self) -> int:
         """The same in final results. A shorter run reads more halo than cells of its own."""
         if not self.pool:
             return self.convolution_overlap
-        return int(ceil_div(max(self.pool.span - self.pool.stride + self.convolution_overlap, 0), self.pool.stride))
+        return ceil_div(max(self.pool.span - self.pool.stride + self.convolution_overlap, 0), self.pool.stride)
 
     def reach(self, results: int, taps: int) -> tuple[int, int]:
         """At most how many input cells, and how many unpooled ones, lie under `taps` of each of so many results."""

@@ -10,6 +10,7 @@ from gpupool.chunks import Job
 from gpupool.cuda import device, streaming
 from gpupool.cuda.device import Signature
 from gpupool.cuda.plan.gpu import H100, Gpu
+from gpupool.cuda.plan.launch import counted
 from gpupool.cuda.plan.planner import Plan, plan_task
 from gpupool.dispatch import Call, checked, request_of
 from gpupool.views import Array, View, memory_order
@@ -98,7 +99,7 @@ def _signature(array: Array | None) -> Signature:
 
 def _plan_lines(plan: Plan) -> list[str]:
     lines = [
-        f"  {launch.source} {launch.entry}: {launch.summary}; grid {launch.grid}, {launch.threads} threads"
+        f"  {launch.source} {launch.entry}: {launch.summary}; grid {launch.grid}, {counted(launch.threads, 'thread')}"
         + (f", {launch.shared_bytes:,} shared bytes" if launch.shared_bytes else "")
         for launch in plan.launches
     ]

@@ -169,7 +169,11 @@ class Convolution(Windows):
 Problem: TypeAlias = Convolution | Pooling
 
 
-def ceil_div(a: Any, b: Any) -> Any:
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: NDArray[np.int64], b: int) -> NDArray[np.int64]: ...
+def ceil_div(a: int | NDArray[np.int64], b: int) -> int | NDArray[np.int64]:
     return (a + b - 1) // b
 
 

@@ -1,10 +1,10 @@
 """Plans conv_general.cu, which takes every convolution, and a pool too where that saves a small call a launch."""
 
-from gpupool.cuda.plan.launch import Context, Launch, constants, flatten, type_name
+from gpupool.cuda.plan.launch import Context, Launch, constants, counted, flatten, type_name
 from gpupool.cuda.plan.steps import C, ConvStep, reduction_constant
 from gpupool.cuda.plan.team import THREADS, is_small, shares, team_of, wanted_workers
 from gpupool.cuda.plan.transform import activation_code
-from gpupool.problem import BORDERS, Axis, Pooling
+from gpupool.problem import BORDERS, Pooling
 
 _MOST_POOL_TAPS = 9  # a team takes them one after another
 
@@ -18,7 +18,7 @@ def fuses(step: ConvStep) -> bool:
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
     problem, x, y = step.problem, step.x, step.y
-    pool = problem.pool or Pooling(tuple(Axis(out, out) for out in problem.outs), "sum")
+    pool = problem.pool or Pooling(step.pool_axes, "sum")
     team = team_of(wanted_workers(y.size, step.group_channels * problem.taps, context.gpu))
     return [
         Launch(
@@ -41,8 +41,8 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
                 (BORDERS.index(problem.border), activation_code(problem.activation)),
                 shares(team.lanes, step.weight.shape[2:]),
                 (problem.axes, pool.axes, pool.count_padding, pool.divisor or 0),
-                (x.steps, step.weight.steps, step.bias.steps if step.bias else 0, y.steps),
+                (x.steps, step.weight.steps, step.bias_step, y.steps),
             ),
-            summary=f"general kernel, {team.lanes} threads to a window",
+            summary=f"general kernel, {counted(team.lanes, 'thread')} to a window",
         )
     ]

@@ -126,7 +126,7 @@ def _cycles(step: ConvStep, tile: Tile, gpu: Gpu) -> float:
     tiles = _tiles(step, tile) * tile.slices
     stage = copy_engine.stage_cycles(tile.positions, tile.filters, tiles, gpu)
     each = _steps(step) / tile.slices * stage + tile.positions * tile.filters / 32 + _TILE_CYCLES
-    return float(ceil_div(tiles, gpu.multiprocessors) * each + slices.finishing_cycles(step, tile.slices, gpu))
+    return float(ceil_div(tiles, gpu.multiprocessors) * each + slices.finishing_clocks(step, tile.slices, gpu))
 
 
 def _weight_map(weight: View, rows: int) -> TensorMap | None:

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import TensorMap, divider, flatten, require
+from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK
 from gpupool.cuda.plan.steps import C, D, H, N, W
-from gpupool.cuda.plan.tensor_cores import L2_BYTES_A_CYCLE, UNIT_BYTES
+from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
 from gpupool.problem import Axis, Convolution
 from gpupool.views import View
 
@@ -38,7 +39,7 @@ def positions(y: View) -> int:
 
 def stage_cycles(rows: int, columns: int, blocks: int, gpu: Gpu) -> float:
     """For 64 terms of each sum of a tile, which wait for the tensor cores or for L2."""
-    l2_rate = L2_BYTES_A_CYCLE * min(max(gpu.multiprocessors / blocks, 1), 1.5)
+    l2_rate = L2_BYTES_A_CLOCK * min(max(gpu.multiprocessors / blocks, 1), 1.5)
     products, fetching = rows * columns / 32, (rows + columns) * ROW_BYTES / l2_rate
     return max(products, fetching) + 0.2 * min(products, fetching)
 

@@ -9,7 +9,7 @@ from gpupool.cuda.plan.steps import channels_last
 from gpupool.problem import BORDERS, Convolution, ceil_div
 from gpupool.views import View, window
 
-THREADS = 256
+_THREADS = 256
 
 
 def plan(problem: Convolution, padded: View, dx: View) -> list[Launch]:
@@ -27,9 +27,9 @@ def plan(problem: Convolution, padded: View, dx: View) -> list[Launch]:
             Launch(
                 "fold.cu",
                 "fold",
-                constants(ELEMENT=type_name(dx.dtype), VALUE=type_name(value), THREADS=THREADS),
-                (ceil_div(cells, THREADS),),
-                THREADS,
+                constants(ELEMENT=type_name(dx.dtype), VALUE=type_name(value), THREADS=_THREADS),
+                (ceil_div(cells, _THREADS),),
+                _THREADS,
                 (padded, dx),
                 flatten(sizes, problem.axes, padded.steps, dx.steps),
                 summary=f"gathers the {problem.border} border's gradient",

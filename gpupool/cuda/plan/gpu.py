@@ -4,11 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpupool.problem import ceil_div
+
 WARP = 32
+WARPGROUP = 4 * WARP
+SCHEDULERS = 4  # of a multiprocessor; each has a quarter of its registers, and takes whole warps
 REGISTERS = 65536  # of a multiprocessor
+THREAD_REGISTERS = 255  # the most that one thread can have
 RESERVED_SHARED_BYTES = 1024  # that the system takes for each block
 BANK_ROW_BYTES = 128  # of shared memory, before its banks repeat
+SECTOR_BYTES = 32  # the least that moves to or from global memory
+CACHE_LINE_BYTES = 128
 KIB = 1024
+_REGISTER_GRAIN = 8  # in which a thread's registers are handed out
+_MOST_RESIDENT_BLOCKS = 16  # that every architecture allows
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,15 @@ class Gpu:
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int = 0) -> int:
         """How many blocks a multiprocessor holds at once, given the registers of a thread."""
         by_shared = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
-        return min(16, self.resident_threads // threads, REGISTERS // (threads * registers), by_shared)
+        return min(
+            _MOST_RESIDENT_BLOCKS, self.resident_threads // threads, REGISTERS // (threads * registers), by_shared
+        )
+
+    def resident_blocks_of_warps(self, warps: int, registers: int, shared_bytes: int) -> int:
+        """As `resident_blocks`, but with the rounding that matters where a thread has many registers."""
+        warp_registers = WARP * _REGISTER_GRAIN * ceil_div(registers, _REGISTER_GRAIN)
+        by_registers = SCHEDULERS * (REGISTERS // SCHEDULERS // warp_registers) // warps
+        return min(by_registers, self.resident_blocks(warps * WARP, 1, shared_bytes))
 
 
 def bank_clocks(addresses: Sequence[int], access_bytes: int) -> int:

@@ -16,11 +16,11 @@ from gpupool.views import View
 
 Constants: TypeAlias = tuple[tuple[str, int | str], ...]
 Tile = TypeVar("Tile")
+Found = TypeVar("Found")
 
 # The value of a constant that stands for "read it from the kernel's arguments": see `known` in geometry.cuh.
 RUN_TIME = "RUN_TIME"
-# Up to it a plane's sizes are constants, as in networks. Photographs are larger, and share their kernels.
-SMALL_SIDE = 256
+LARGEST_INT = 2**31 - 1
 LARGEST_GRID = 2**31 - 1
 
 
@@ -70,6 +70,13 @@ def require(condition: object, reason: str) -> None:
         raise Declined(reason)
 
 
+def required(found: Found | None, reason: str) -> Found:
+    """`found`, or declines the step if the search found nothing."""
+    if found is None:
+        raise Declined(reason)
+    return found
+
+
 @dataclass(frozen=True)
 class Context:
     """`scratch(shape, dtype, order=None)` makes a dense temporary on a 256-byte boundary.
@@ -96,6 +103,31 @@ def constants(**values: int | str) -> Constants:
     return tuple((name, value if isinstance(value, str) else int(value)) for name, value in values.items())
 
 
+def known(value: int, is_fixed: bool) -> int | str:
+    """A constant's value if the kernel may depend on it, and else `RUN_TIME`."""
+    return value if is_fixed else RUN_TIME
+
+
+def prefixed(name: str, values: Constants) -> Constants:
+    """The constants of one of several arrays: STEP as `name`_STEP."""
+    return tuple((f"{name}_{key}", value) for key, value in values)
+
+
+def per_axis(values: Iterable[Constants]) -> Constants:
+    """The constants of the three spatial axes: KERNEL as KERNEL_D, KERNEL_H and KERNEL_W."""
+    lettered = zip("DHW", values, strict=True)
+    return tuple((f"{key}_{letter}", value) for letter, of_axis in lettered for key, value in of_axis)
+
+
+def window_constants(axis: Axis) -> Constants:
+    return constants(KERNEL=axis.kernel, STRIDE=axis.stride, DILATION=axis.dilation)
+
+
+def counted(count: int, noun: str) -> str:
+    """For summaries: "1 filter", or "8 filters"."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def flatten(*values: int | Axis | Iterable[Any]) -> tuple[int, ...]:
     """Nested sizes as the words of a struct. An axis fills an `Axis` of geometry.cuh, and `steps` a `Steps`."""
     words: list[int] = []
@@ -116,17 +148,17 @@ def type_name(dtype: DType) -> str:
 
 
 def enumerator(name: str | None) -> str:
-    """ "leaky_relu" as LeakyRelu, which is how the kernels' enums spell it."""
+    """A name as the kernels' enums spell it: LeakyRelu for "leaky_relu"."""
     return (name or "none").title().replace("_", "")
 
 
 def round_up(value: int, multiple: int) -> int:
-    return int(ceil_div(value, multiple) * multiple)
+    return ceil_div(value, multiple) * multiple
 
 
 def even_part(count: int, most: int) -> int:
     """The size of the fewest equal parts, of at most `most`, that cover `count`."""
-    return int(ceil_div(count, ceil_div(count, most)))
+    return ceil_div(count, ceil_div(count, most))
 
 
 def power_of_two_below(value: int) -> int:

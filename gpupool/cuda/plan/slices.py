@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Launch, constants, flatten, type_name
+from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK, LAUNCH_CLOCKS
 from gpupool.cuda.plan.steps import C, ConvStep, N
-from gpupool.cuda.plan.tensor_cores import L2_BYTES_A_CYCLE, LAUNCH_CYCLES
 from gpupool.dtypes import FLOAT32
 from gpupool.problem import ceil_div
-from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
+from gpupool.views import View
 
 _THREADS = 128
 _MOST_SLICES = 16
@@ -31,14 +31,13 @@ def sliced(step: ConvStep, count: int, scratch: Callable[..., View] | None = Non
     _, filters, channels, *window = step.weight.shape
     weight = step.weight.reshape((filters, count, channels // count, *window)).transpose((1, 0, 2, 3, 4, 5))
     shape = (step.y.shape[N], count * filters, *step.y.shape[2:])
-    order = CHANNELS_LAST if step.channels_last else CHANNELS_FIRST
-    sums = scratch(shape, FLOAT32, order) if scratch else View.dense(step.y.buffer, FLOAT32, shape, order)
+    sums = scratch(shape, FLOAT32, step.order) if scratch else View.dense(step.y.buffer, FLOAT32, shape, step.order)
     return ConvStep(replace(step.problem, activation=None), step.x, weight, None, sums)
 
 
-def finishing_cycles(step: ConvStep, count: int, gpu: Gpu) -> float:
+def finishing_clocks(step: ConvStep, count: int, gpu: Gpu) -> float:
     traffic = 2 * count * step.y.size * FLOAT32.itemsize
-    return 0 if count == 1 else LAUNCH_CYCLES + traffic / (L2_BYTES_A_CYCLE * gpu.multiprocessors)
+    return 0 if count == 1 else LAUNCH_CLOCKS + traffic / (L2_BYTES_A_CLOCK * gpu.multiprocessors)
 
 
 def finish(step: ConvStep, sums: View) -> list[Launch]:
@@ -47,7 +46,6 @@ def finish(step: ConvStep, sums: View) -> list[Launch]:
     if count == 1:
         return []
     macros = step.epilogue_constants() + constants(OUTPUT=type_name(y.dtype))
-    bias_step = step.bias.steps[0] if step.bias else 0
-    sizes = flatten(sums.steps, y.steps, y.shape[C:], step.channels_last, y.size, count, bias_step)
+    sizes = flatten(sums.steps, y.steps, y.shape[C:], step.channels_last, y.size, count, step.bias_step)
     grid, summary = (ceil_div(y.size, _THREADS),), f"adds {count} slices of the channels"
     return [Launch("conv_finish.cu", "conv_finish", macros, grid, _THREADS, (sums, step.bias, y), sizes, 0, summary)]

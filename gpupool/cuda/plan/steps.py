@@ -7,14 +7,19 @@ first element need only be aligned to its own size.
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from gpupool import dtypes
-from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.gpu import SECTOR_BYTES, Gpu
 from gpupool.cuda.plan.launch import Constants, constants, enumerator, round_up, type_name
 from gpupool.dtypes import DType
-from gpupool.problem import Convolution, Pooling
-from gpupool.views import View
+from gpupool.problem import Axes, Axis, Convolution, Pooling
+from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, Order, View
 
 N, C, D, H, W = range(5)
+REDUCER_STATE = np.dtype("V16")  # room for any reducer's state, where blocks share a window
+
+_CLEAR_SPEEDUP = 1.15  # that the tensor cores must promise
 
 
 def lies_channels_last(view: View) -> bool | None:
@@ -76,6 +81,26 @@ class UnpoolStep:
         return self.dy.size * self.problem.taps
 
 
+def uniform_divisor(pooling: Pooling | None) -> int:
+    """What every window divides by, or 0 if they differ."""
+    if pooling is None or pooling.kind != "avg" or pooling.omit:
+        return 1
+    is_whole = all(
+        not axis.bins and all(axis.counts(np.array([0, axis.out - 1]), pooling.count_padding) == axis.kernel)
+        for axis in pooling.axes
+    )
+    return pooling.divisor or (pooling.taps if is_whole else 0)
+
+
+def are_plain(axes: Axes) -> bool:
+    """Whether the windows are evenly spaced and have no gaps."""
+    return not any(axis.bins or axis.dilation > 1 for axis in axes)
+
+
+def border_constant(border: str) -> str:
+    return f"Border::{enumerator(border)}"
+
+
 def reduction_constant(pooling: Pooling | None) -> str:
     return f"Reduction::{enumerator(pooling.kind if pooling else None)}"
 
@@ -85,7 +110,7 @@ def indices_constant(indices: View | None) -> str:
 
 
 class _Filtering:
-    """The counts that a logical weight's shape holds."""
+    """What a convolution and its weight gradient share."""
 
     problem: Convolution
     x: View
@@ -105,6 +130,20 @@ class _Filtering:
     @property
     def group_channels(self) -> int:
         return self.weight_shape[2]
+
+    @property
+    def has_depth(self) -> bool:
+        depth = self.problem.axes[0]
+        return not (depth.is_identity and depth.size == 1)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return all(axis.is_identity for axis in self.problem.axes)
+
+    @property
+    def border(self) -> str:
+        """The problem's, unless no window reaches it: zeros are the cheapest."""
+        return self.problem.border if any(axis.is_padded for axis in self.problem.axes) else "zeros"
 
     @property
     def terms(self) -> int:
@@ -133,6 +172,21 @@ class ConvStep(_Filtering):
         return channels_last(self.x, self.y)
 
     @property
+    def order(self) -> Order:
+        """Of a temporary that lies as the step's arrays do."""
+        return CHANNELS_LAST if self.channels_last else CHANNELS_FIRST
+
+    @property
+    def bias_step(self) -> int:
+        return self.bias.steps[0] if self.bias else 0
+
+    @property
+    def pool_axes(self) -> Axes:
+        """With no pool, each sum is a window of its own."""
+        pool = self.problem.pool
+        return pool.axes if pool else tuple(Axis(out, out) for out in self.problem.outs)
+
+    @property
     def accumulator(self) -> DType:
         return self.problem.accumulator(self.x.dtype, self.y.dtype)
 
@@ -150,14 +204,16 @@ class ConvStep(_Filtering):
         if gpu.capability < 80 or self.problem.interpolate or (is_float64 and not gpu.has_fast_float64):
             return False
         is_half = self.y.itemsize == 2
+        # Over the CUDA cores, with full instructions. Exact float32 takes two for each product.
         speedup = 9 if is_half else 4 if self.problem.tf32 and not is_float64 else 2.2
         # An instruction multiplies 16 filters, and a row of the window in whole words.
         row = self.group_channels * self.problem.axes[-1].kernel
         filled = self.group_filters / round_up(self.group_filters, 16) * row / round_up(row, 8 if is_half else 4)
         if self.groups > 1 and self.channels_last:  # a block takes one group, which may be part of a memory sector
-            filled *= min(self.group_filters * self.y.itemsize / 32, 1)
+            filled *= min(self.group_filters * self.y.itemsize / SECTOR_BYTES, 1)
+        # Up to a few products a byte, the CUDA cores keep up with the memory.
         products_per_byte = self.terms / (self.x.nbytes + self.y.nbytes)
-        return speedup * filled > 1.15 and products_per_byte > (4 if is_float64 else 5 if is_half else 8)
+        return speedup * filled > _CLEAR_SPEEDUP and products_per_byte > (4 if is_float64 else 5 if is_half else 8)
 
 
 @dataclass(frozen=True)

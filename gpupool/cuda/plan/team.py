@@ -8,11 +8,11 @@ from gpupool.cuda.plan.launch import LARGEST_GRID, power_of_two_below
 from gpupool.problem import ceil_div
 
 THREADS = 256
-TERMS_OF_A_THREAD = 8  # fewer would not repay a thread's set-up
+_FEWEST_TERMS_OF_A_THREAD = 8  # fewer would not repay a thread's set-up
 _MOST_TERMS_OF_A_THREAD = 1024  # more would lose digits in one running sum
 # About 4 µs of a general kernel on an H100. Below that a compile for the problem at hand cannot repay itself.
 _SMALL_TERMS = 4_000_000
-_TERMS_OF_AN_OUTPUT = 12
+_TERMS_OF_AN_OUTPUT = 12  # that cost as much as finding an output's place
 
 
 def is_small(terms: int, outputs: int) -> bool:
@@ -26,13 +26,13 @@ class Team(NamedTuple):
     spacing: int
 
     def blocks(self, items: int) -> int:
-        return int(ceil_div(items, THREADS // self.lanes))
+        return ceil_div(items, THREADS // self.lanes)
 
 
 def wanted_workers(items: int, terms: int, gpu: Gpu) -> int:
     """A power of two of threads for each item: enough to fill the GPU, if the items have the terms for it."""
     to_fill = gpu.multiprocessors * gpu.resident_threads // items
-    workers = min(terms // TERMS_OF_A_THREAD, max(to_fill, terms // _MOST_TERMS_OF_A_THREAD))
+    workers = min(terms // _FEWEST_TERMS_OF_A_THREAD, max(to_fill, terms // _MOST_TERMS_OF_A_THREAD))
     return power_of_two_below(min(workers, LARGEST_GRID * (THREADS // 2) // items))
 
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from gpupool import dtypes
 from gpupool.cuda.plan import transform
 from gpupool.cuda.plan.launch import Constants, Context, Launch, constants, flatten, require
-from gpupool.cuda.plan.steps import ConvStep
-from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
+from gpupool.cuda.plan.steps import ConvStep, border_constant
+from gpupool.dtypes import DType
+from gpupool.views import View
 
 UNIT_BYTES = 16  # what one asynchronous copy moves, and one row of a tensor core's 8x8 matrix
-L2_BYTES_A_CYCLE = 36  # that the copy engine of each of Hopper's multiprocessors gets while all are asking
-LAUNCH_CYCLES = 4000
 FLUSH_TERMS = 72  # as in split.cuh
 
 
@@ -53,11 +52,14 @@ def math_of(step: ConvStep, context: Context, float64: bool = False) -> Math:
     require(is_float64 or step.accumulator == dtypes.FLOAT32, "it does not sum in float64")
     require(is_float64 or _holds_input(step), "the input would be rounded to the result's dtype")
     context.prefer(step.suits_tensor_cores(context.gpu), "the CUDA cores keep up with the memory")
-    if is_float64:
-        return F64
-    if step.y.itemsize == 2:
-        return BF16 if dtypes.is_bfloat16(step.y.dtype) else F16
-    return TF32 if step.problem.tf32 else EXACT
+    return F64 if is_float64 else math_for(step.y.dtype, step.problem.tf32)
+
+
+def math_for(dtype: DType, tf32: bool) -> Math:
+    """How the tensor cores multiply floats of up to 32 bits."""
+    if dtype.itemsize == 2:
+        return BF16 if dtypes.is_bfloat16(dtype) else F16
+    return TF32 if tf32 else EXACT
 
 
 def _holds_input(step: ConvStep) -> bool:
@@ -69,14 +71,13 @@ def with_converted_input(step: ConvStep, context: Context) -> tuple[list[Launch]
     """The step on an input of the result's dtype, and the copy that makes one if it has to."""
     if step.x.dtype == step.y.dtype:
         return [], step
-    converted = context.scratch(step.x.shape, step.y.dtype, CHANNELS_LAST if step.channels_last else CHANNELS_FIRST)
-    return list(transform.plan(step.x, converted)), replace(step, x=converted)
+    converted = context.scratch(step.x.shape, step.y.dtype, step.order)
+    return transform.plan(step.x, converted), replace(step, x=converted)
 
 
 def family_constants(step: ConvStep, math: Math) -> Constants:
     """What `Operands`, `border_cell` and `Epilogue` are chosen by."""
-    border = step.problem.border if any(axis.is_padded for axis in step.problem.axes) else "zeros"
-    return constants(MATH=f"Math::{math.name}", BORDER=f"Border::{border.title()}") + step.epilogue_constants()
+    return constants(MATH=f"Math::{math.name}", BORDER=border_constant(step.border)) + step.epilogue_constants()
 
 
 def weight_words(weight: View) -> tuple[int, ...]:

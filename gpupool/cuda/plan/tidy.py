@@ -22,6 +22,7 @@ _IMAGES = {
 
 
 def target(step: Step) -> View:
+    """The array that the step fills."""
     return step.dw if isinstance(step, WeightGradientStep) else step.dx if isinstance(step, UnpoolStep) else step.y
 
 

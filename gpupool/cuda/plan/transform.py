@@ -8,11 +8,11 @@ from gpupool.cuda.plan.launch import Launch, constants, flatten, type_name
 from gpupool.problem import ACTIVATIONS, ceil_div
 from gpupool.views import WIDEST_ACCESS, View, memory_order
 
-THREADS = 256
+_THREADS = 256
 _RANKS = (3, 6, 9)  # that the kernel is compiled for
-ROWS = 4  # that a thread moves, so that it works out its place once for several cells
-_LINE = 4096  # into which one long run is folded
-_SMALL = 2**16  # below which one scalar kernel serves every alignment
+_ROWS = 4  # that a thread moves, so that it works out its place once for several cells
+_LINE_CELLS = 4096  # into which one long run is folded
+_FEW_CELLS = 2**16  # below which one scalar kernel serves every alignment
 
 
 def activation_code(activation: str | None) -> int:
@@ -27,10 +27,10 @@ def plan(
         return []
     views = _merged([target, source or replace(target, steps=(0,) * target.ndim), gradient or target])
     pieces = [views]
-    if views[0].ndim == 1 and views[0].size > _SMALL:
-        lines, rest = divmod(views[0].size, _LINE)
-        pieces = [[view[slice(lines * _LINE),].reshape((lines, _LINE)) for view in views]]
-        pieces += [[view[slice(lines * _LINE, None),] for view in views]] if rest else []
+    if views[0].ndim == 1 and views[0].size > _FEW_CELLS:
+        lines, rest = divmod(views[0].size, _LINE_CELLS)
+        pieces = [[view[slice(lines * _LINE_CELLS),].reshape((lines, _LINE_CELLS)) for view in views]]
+        pieces += [[view[slice(lines * _LINE_CELLS, None),] for view in views]] if rest else []
     return [_launch(to, source and cells, gradient and slopes, activation) for to, cells, slopes in pieces]
 
 
@@ -55,10 +55,10 @@ def _launch(target: View, source: View | None, gradient: View | None, activation
     order = (*(axis for axis in outer if axis != rank - 1), rank - 1)
     arrays = [view and view.reshape(shape).transpose(order) for view in (target, source, gradient)]
     given = [view for view in arrays if view]
-    widest = WIDEST_ACCESS // max(view.itemsize for view in given) if target.size > _SMALL else 1
+    widest = WIDEST_ACCESS // max(view.itemsize for view in given) if target.size > _FEW_CELLS else 1
     width = math.gcd(widest, *(view.vector_width(rank - 1) for view in given))
     *blocks, rows, columns = given[0].shape
-    items = math.prod(blocks) * ceil_div(rows, ROWS) * (columns // width)
+    items = math.prod(blocks) * ceil_div(rows, _ROWS) * (columns // width)
     source_dtype = (source or target).dtype
     value = dtypes.accumulator(source_dtype, target.dtype) if activation else target.dtype
     return Launch(
@@ -69,13 +69,13 @@ def _launch(target: View, source: View | None, gradient: View | None, activation
             OUTPUT=type_name(target.dtype),
             VALUE=type_name(value),
             ACTIVATES=activation is not None,
-            THREADS=THREADS,
+            THREADS=_THREADS,
             RANK=rank,
-            ROWS=ROWS,
+            ROWS=_ROWS,
             WIDTH=width,
         ),
-        (ceil_div(items, THREADS),),
-        THREADS,
+        (ceil_div(items, _THREADS),),
+        _THREADS,
         tuple(arrays),
         flatten(items, activation_code(activation), given[0].shape, ((view or given[0]).steps for view in arrays)),
         summary=f"elementwise, {width} at a time",

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from gpupool.cuda.plan.conv_direct.arrange import choose_block
 from gpupool.cuda.plan.conv_direct.block import Block, Halo
-from gpupool.cuda.plan.conv_direct.macros import LARGEST_INT, kernel_constants, size_words
+from gpupool.cuda.plan.conv_direct.macros import kernel_constants, size_words
 from gpupool.cuda.plan.conv_direct.rules import choose_tile, is_sparse
 from gpupool.cuda.plan.conv_direct.shape import Shape
 from gpupool.cuda.plan.conv_direct.tile import Tile, unrolled_step
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import LARGEST_GRID, Context, Launch, flatten, require
-from gpupool.cuda.plan.steps import C, ConvStep, N
+from gpupool.cuda.plan.launch import LARGEST_GRID, LARGEST_INT, Context, Launch, counted, flatten, require, required
+from gpupool.cuda.plan.steps import C, ConvStep, N, are_plain
 from gpupool.problem import ceil_div
 
 # The products that the CUDA cores do while a byte is written and read back.
@@ -20,7 +20,7 @@ _PRODUCTS_OF_A_BYTE = 16
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
     if pool := step.problem.pool:
-        require(not any(axis.bins or axis.dilation > 1 for axis in pool.axes), "it fuses no dilated or adaptive pool")
+        require(are_plain(pool.axes), "it fuses no dilated or adaptive pool")
         context.prefer(not step.suits_tensor_cores(context.gpu), "the tensor cores and a pool of its own are faster")
     counts = (step.x.shape[N], step.x.shape[C], step.y.shape[C], step.group_channels * step.problem.taps)
     require(max(counts) < LARGEST_INT // 2, "samples, channels and terms are counted in 32 bits")
@@ -48,9 +48,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
 
 def _fitting_block(shape: Shape, tile: Tile, gpu: Gpu) -> tuple[Block, Halo | None]:
     """A tile whose halo does not fit shared memory does without one. A halo of several groups holds them whole."""
-    unrolled = unrolled_step(shape, tile)
-    require(unrolled, "the sums under one result do not fit a thread's registers")
-    assert unrolled
+    unrolled = required(unrolled_step(shape, tile), "the sums under one result do not fit a thread's registers")
     block = choose_block(shape, tile, unrolled, max(gpu.shared_bytes // 3, 32 * 1024))
     whole_groups = tile.group_lanes == 1 or block.terms.channels == shape.step.group_channels
     halo = block.halo() if tile.staged and whole_groups and block.shared_bytes <= gpu.shared_bytes else None
@@ -79,13 +77,14 @@ def _block_count(block: Block) -> int:
     filter_blocks = ceil_div(step.group_filters, tile.filters * tile.filter_lanes)
     count = places * filter_blocks * ceil_div(step.groups, tile.groups * tile.group_lanes)
     require(count <= LARGEST_GRID, "there would be too many blocks")
-    return int(count)
+    return count
 
 
 def _summary(block: Block) -> str:
     tile, step = block.tile, block.unrolled
     source = f"a halo of {block.samples}x{block.rows}x{block.columns} tiles" if tile.staged else "global memory"
     return (
-        f"CUDA cores: {tile.rows}x{tile.columns} results of {tile.outputs} filters a thread, {tile.lanes} threads to a "
-        f"pixel, steps of {tile.channels}x{step.rows}x{step.columns} terms from {source}"
+        f"CUDA cores: {tile.rows}x{tile.columns} results of {counted(tile.outputs, 'filter')} a thread, "
+        f"{counted(tile.lanes, 'thread')} to a pixel, "
+        f"steps of {tile.channels}x{step.rows}x{step.columns} terms from {source}"
     )

@@ -66,13 +66,13 @@ def _cost(block: Block) -> float:
     # Small blocks and short lines of results both break up the accesses to global memory.
     line_bytes = block.columns * tile.columns * (shape.step.y.strides[W] or 1)
     scattered = 1 + 6 / block.threads + 6 / abs(line_bytes)
-    return float(cost * blocks * starved * scattered / (block.samples * terms))
+    return cost * blocks * starved * scattered / (block.samples * terms)
 
 
 def _blocks(along: Along, results: int) -> float:
     """Along an axis. If its size is not known, half of the last block is idle on average."""
     exact = along.is_known or along.kernel == 1
-    return float(ceil_div(along.nominal, results) if exact else along.nominal / results + 0.5)
+    return ceil_div(along.nominal, results) if exact else along.nominal / results + 0.5
 
 
 def _with_longest_pass(block: Block, most_bytes: int) -> Block:

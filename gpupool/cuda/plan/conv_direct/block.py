@@ -85,15 +85,13 @@ class Block:
     def steps(self) -> int:
         """Of a pass, with a row of taps counted as one."""
         planes = self.terms.channels // self.tile.channels * self.terms.depth
-        return int(planes * ceil_div(self.terms.rows, self.unrolled.rows))
+        return planes * ceil_div(self.terms.rows, self.unrolled.rows)
 
     @property
     def weight_bytes(self) -> int:
         step_weights = self.unrolled.rows * self.unrolled.columns * self.tile.channels * self.tile.outputs
         step_bytes = round_up(step_weights * self.shape.step.accumulator.itemsize, WIDEST_ACCESS)
-        return int(
-            self.steps * ceil_div(self.terms.columns, self.unrolled.columns) * step_bytes * (self.tile.lanes | 1)
-        )
+        return self.steps * ceil_div(self.terms.columns, self.unrolled.columns) * step_bytes * (self.tile.lanes | 1)
 
     @property
     def shared_bytes(self) -> int:

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from gpupool.cuda.plan.conv_direct.shape import CROWDED_WINDOW, LARGEST_UNROLLED_WINDOW, Shape, widest
 from gpupool.cuda.plan.conv_direct.tile import Tile, most_sums
-from gpupool.cuda.plan.gpu import WARP
+from gpupool.cuda.plan.gpu import CACHE_LINE_BYTES, SECTOR_BYTES, WARP
 from gpupool.cuda.plan.launch import even_part
 from gpupool.cuda.plan.steps import C
 from gpupool.problem import ceil_div
 
-_SECTOR, _CACHE_LINE = 32, 128
 _COLOURS = 4  # so few channels make a pixel that is read whole
 
 
@@ -35,7 +34,7 @@ def _depthwise(shape: Shape) -> Tile:
     # Fewer lanes leave a block more pixels to spend its weights on, where those are many.
     most_lanes = WARP // 2 if shape.window * groups > LARGEST_UNROLLED_WINDOW else WARP
     group_lanes = _lanes(step.groups // groups, lane_bytes, most_lanes // filter_lanes)
-    narrow = group_lanes * lane_bytes < _SECTOR
+    narrow = group_lanes * lane_bytes < SECTOR_BYTES
     rows, columns = _depthwise_sums(shape, groups * filters, narrow)
     if narrow:
         staged = shape.window > 9 or not shape.has_zero_border or (step.x.itemsize < 4 and groups == 1)
@@ -92,7 +91,7 @@ def _summed(shape: Shape) -> Tile:
     else:
         columns = 2 if pixel <= _COLOURS else 1
     # Few rows of large pixels, so that a halo holds more than a sector of each.
-    rows = min(positions // columns, 16 // columns, 4 if pixel * step.x.itemsize > _SECTOR else 8)
+    rows = min(positions // columns, 16 // columns, 4 if pixel * step.x.itemsize > SECTOR_BYTES else 8)
     # A few vectors of whole pixels come as cheaply from the L1 cache; anything else wants a halo.
     cached = whole_pixel and shape.window <= 9 and shape.has_zero_border and shape.row_vector(step.x) > 1
     return replace(tile, rows=rows, columns=columns, staged=not cached and group_lanes == 1)
@@ -100,9 +99,9 @@ def _summed(shape: Shape) -> Tile:
 
 def _lanes(count: int, lane_bytes: int, most: int) -> int:
     """Lanes that cover about a cache line of each pixel, in whole sectors, and leave no idle ones in the last block."""
-    wanted = min(ceil_div(_CACHE_LINE, lane_bytes), most)
+    wanted = min(ceil_div(CACHE_LINE_BYTES, lane_bytes), most)
     exact = [lanes for lanes in range(ceil_div(wanted, 2), most + most // 4 + 1) if count % lanes == 0]
-    exact = [lanes for lanes in exact if lanes * lane_bytes % _SECTOR == 0 or lanes == count]
+    exact = [lanes for lanes in exact if lanes * lane_bytes % SECTOR_BYTES == 0 or lanes == count]
     if exact:
         return min(exact, key=lambda lanes: (lanes < wanted, abs(lanes - wanted)))
-    return count if count <= most else int(wanted)
+    return count if count <= most else wanted

@@ -5,24 +5,24 @@ from gpupool.cuda.plan.conv_direct.shape import Shape
 from gpupool.cuda.plan.conv_direct.tile import ROOMY_REGISTERS
 from gpupool.cuda.plan.gpu import WARP, Gpu
 from gpupool.cuda.plan.launch import (
-    RUN_TIME,
+    LARGEST_INT,
     Constants,
     constants,
     divider,
-    enumerator,
+    known,
+    per_axis,
     round_up,
     type_name,
 )
-from gpupool.cuda.plan.steps import C, D, N
+from gpupool.cuda.plan.steps import C, D, N, border_constant
 from gpupool.problem import ceil_div
 
-LARGEST_INT = 2**31 - 1
 _PREFETCHED_CELLS = 72
 _SHORT_PRODUCTS, _UNROLLED_PRODUCTS = 256, 1800
 
 
 def kernel_constants(block: Block, halo: Halo | None, shared_bytes: int, gpu: Gpu) -> Constants:
-    known_sizes = (str(value) if fixed else RUN_TIME for value, fixed in size_words(block))
+    known_sizes = (str(known(value, fixed)) for value, fixed in size_words(block))
     return (
         *constants(KNOWN_SIZES=",".join(known_sizes), INDEX=_index_type(block)),
         *_problem_constants(block.shape),
@@ -36,13 +36,13 @@ def kernel_constants(block: Block, halo: Halo | None, shared_bytes: int, gpu: Gp
 def size_words(block: Block) -> list[tuple[int, bool]]:
     """The words of `Sizes` in tile.cuh, and whether each is a constant too."""
     shape = block.shape
-    x, y, bias = shape.step.x, shape.step.y, shape.step.bias
+    x, y = shape.step.x, shape.step.y
     depth, rows, columns = shape.axes
     flat = rows.is_known or shape.rows_are_samples
     fixed_channel_step = shape.channels_last or (depth.is_known and flat and columns.is_known)
     words = [(shape.batch, False), (x.strides[N], False), (y.strides[N], False)]
     words += [(view.strides[C], fixed_channel_step or view.shape[C] == 1) for view in (x, y)]
-    words += [(bias.steps[0] if bias else 0, True)]
+    words += [(shape.step.bias_step, True)]
     for index, axis in enumerate(shape.axes):
         words += [(count, axis.is_known) for count in (axis.conv.size, axis.conv.out, axis.pool.out)]
         words += [(axis.before, axis.is_known or axis is columns or axis.kernel == 1)]
@@ -71,13 +71,9 @@ def _index_type(block: Block) -> str:
 
 def _problem_constants(shape: Shape) -> Constants:
     step = shape.step
-    per_axis = {
-        f"{name}_{letter}": value
-        for letter, axis in zip("DHW", shape.axes, strict=True)
-        for name, value in (("KERNEL", axis.kernel), ("STRIDE", axis.conv.stride), ("DILATION", axis.dilation))
-    }
+    windows = (constants(KERNEL=axis.kernel, STRIDE=axis.conv.stride, DILATION=axis.dilation) for axis in shape.axes)
     weight_axes = ("GROUP", "FILTER", "CHANNEL", "D", "H", "W")
-    return constants(
+    return per_axis(windows) + constants(
         INPUT=type_name(step.x.dtype),
         OUTPUT=type_name(step.y.dtype),
         VALUE=type_name(step.accumulator),
@@ -85,27 +81,27 @@ def _problem_constants(shape: Shape) -> Constants:
         GROUPS=step.groups,
         GROUP_FILTERS=step.group_filters,
         GROUP_CHANNELS=step.group_channels,
-        BORDER=f"Border::{enumerator('zeros' if shape.has_zero_border else step.problem.border)}",
+        BORDER=border_constant(step.border),
         INTERPOLATE=step.problem.interpolate,
         ROW_PHASES=shape.rows.phases,
-        **per_axis,
         **{f"WEIGHT_STEP_{name}": pitch for name, pitch in zip(weight_axes, step.weight.steps, strict=True)},
     )
 
 
 def _pool_constants(shape: Shape) -> Constants:
     pool = shape.step.problem.pool
-    fields = {"POOL": "kernel", "POOL_STRIDE": "stride", "POOL_BEFORE": "before", "POOL_AFTER": "after"}
-    per_axis = {
-        f"{name}_{letter}": getattr(axis.pool, field)
-        for letter, axis in zip("DHW", shape.axes, strict=True)
-        for name, field in fields.items()
-    }
-    return shape.step.epilogue_constants() + constants(
-        POOL_PADDED=any(axis.pool.is_padded for axis in shape.axes),
-        COUNT_PADDING=bool(pool and pool.count_padding),
-        DIVISOR=(pool and pool.divisor) or 0,
-        **per_axis,
+    windows = (
+        constants(POOL=axis.kernel, POOL_STRIDE=axis.stride, POOL_BEFORE=axis.before, POOL_AFTER=axis.after)
+        for axis in shape.step.pool_axes
+    )
+    return (
+        shape.step.epilogue_constants()
+        + per_axis(windows)
+        + constants(
+            POOL_PADDED=any(axis.pool.is_padded for axis in shape.axes),
+            COUNT_PADDING=bool(pool and pool.count_padding),
+            DIVISOR=(pool and pool.divisor) or 0,
+        )
     )
 
 

@@ -4,16 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpupool.cuda.plan.launch import SMALL_SIDE, power_of_two_below
+from gpupool.cuda.plan.launch import power_of_two_below
+from gpupool.cuda.plan.size_classes import NOMINAL_SIDE, SHORT_SIDE, SMALL_SIDE
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
 from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
 CROWDED_WINDOW = 36
 LARGEST_UNROLLED_WINDOW = 81
-# What a side counts as when it is not a constant, so that every large plane gets the same tile.
-_LONG_SIDE = 1024
-_SHORT_SIDE = 32
 _SIGNAL_LENGTHS = (256, 2048, 65536)
 
 
@@ -110,7 +108,7 @@ class Shape:
     @cached_property
     def axes(self) -> tuple[Along, ...]:
         problem = self.step.problem
-        pools = problem.pool.axes if problem.pool else [Axis(axis.out, axis.out) for axis in problem.axes]
+        pools = self.step.pool_axes
         depth, height, width = problem.sizes
         small = width <= SMALL_SIDE and (height <= SMALL_SIDE or self.rows_are_samples)
         known = depth == 1 or (small and depth * height * width <= SMALL_SIDE**2), small or height == 1, small
@@ -118,8 +116,8 @@ class Shape:
             known = True, False, small
         nominal = [pool.out if fixed else _size_class(pool.out) for pool, fixed in zip(pools, known, strict=True)]
         if self.rows_are_samples:
-            nominal[1] = min(nominal[1], _SHORT_SIDE)
-        if not known[2] and (height == 1 or self.rows_are_samples) and nominal[2] == _LONG_SIDE:
+            nominal[1] = min(nominal[1], SHORT_SIDE)
+        if not known[2] and (height == 1 or self.rows_are_samples) and nominal[2] == NOMINAL_SIDE:
             nominal[2] = max(length for length in _SIGNAL_LENGTHS if length <= max(pools[2].out, SMALL_SIDE))
         planes, rows, columns = (Along(*parts) for parts in zip(problem.axes, pools, known, nominal, strict=True))
         return planes, rows.in_phases(), columns
@@ -172,7 +170,7 @@ class Shape:
 
     @property
     def has_zero_border(self) -> bool:
-        return self.step.problem.border == "zeros" or not any(axis.conv.is_padded for axis in self.axes)
+        return self.step.border == "zeros"
 
     @property
     def may_skip_padding(self) -> bool:
@@ -193,7 +191,7 @@ class Shape:
 
 
 def _size_class(results: int) -> int:
-    return power_of_two_below(results) if results < _SHORT_SIDE else _LONG_SIDE
+    return power_of_two_below(results) if results < SHORT_SIDE else NOMINAL_SIDE
 
 
 def widest(view: View) -> int:

@@ -5,24 +5,28 @@ import math
 from gpupool.cuda.plan import tensor_cores
 from gpupool.cuda.plan.conv_mma.layout import FRAGMENT_WORDS, Layout
 from gpupool.cuda.plan.conv_mma.rules import choose_tile
-from gpupool.cuda.plan.conv_mma.shape import pool_axes, shape_of, simplified
 from gpupool.cuda.plan.launch import (
     LARGEST_GRID,
-    RUN_TIME,
     Constants,
     Context,
     Launch,
     constants,
+    counted,
     flatten,
+    known,
+    per_axis,
     require,
+    required,
     type_name,
+    window_constants,
 )
-from gpupool.cuda.plan.steps import C, ConvStep, H, N, W
+from gpupool.cuda.plan.steps import C, ConvStep, N
+from gpupool.cuda.plan.tensor_core_shape import Shape, plane_constants, shape_of, simplified
 from gpupool.dtypes import UINT8
 from gpupool.problem import Axis, ceil_div
 
 SOURCE = "conv_mma.cu"
-_MOST_SLOTS_A_TERM = 4
+_MOST_SLOTS_A_TERM = 4  # beyond which padding eats the tensor cores' lead
 _SELF_PACKED_FRAGMENTS = 32  # a multiprocessor packs about so many in the time that a launch takes
 
 
@@ -30,9 +34,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     how = tensor_cores.math_of(step, context, float64=True)
     step, is_known = simplified(step)
     shape = shape_of(step, how, is_known)
-    tile = choose_tile(shape, context.gpu)
-    require(tile, "no tile holds the windows")
-    assert tile
+    tile = required(choose_tile(shape, context.gpu), "no tile holds the windows")
     layout = Layout(shape, context.tile(tile), context.gpu)
     require(layout.fits, "the tile does not fit a multiprocessor")
     slots = layout.jobs * layout.steps * 2 * how.word_slots
@@ -48,7 +50,7 @@ def _launches(step: ConvStep, layout: Layout, context: Context) -> list[Launch]:
     packs_itself = layout.is_resident and tile_fragments * layout.blocks <= _SELF_PACKED_FRAGMENTS
     macros = (
         *tensor_cores.family_constants(step, layout.shape.math),
-        *_problem_constants(step, layout),
+        *_problem_constants(step, layout.shape),
         *_pool_constants(step),
         *_tile_constants(layout),
         *constants(PACKS_ITSELF=packs_itself),
@@ -63,11 +65,11 @@ def _launches(step: ConvStep, layout: Layout, context: Context) -> list[Launch]:
     walkers, walk = _walk(step, layout)
     sizes = flatten(
         step.problem.axes,
-        pool_axes(step)[1:],
+        step.pool_axes[1:],
         step.x.steps,
         step.y.steps,
         weight_steps,
-        step.bias.steps[0] if step.bias else 0,
+        step.bias_step,
         step.x.shape[N],
         step.groups,
         layout.jobs,
@@ -89,7 +91,7 @@ def _walk(step: ConvStep, layout: Layout) -> tuple[int, list[int]]:
     tiles_x, image_tiles = ceil_div(width, layout.width), ceil_div(step.x.shape[N], layout.tile.images)
     resident = layout.blocks * layout.gpu.multiprocessors
     most_walkers = max(resident // (step.groups * layout.filter_tiles), 1)
-    runs, run_tiles = _runs(pool_axes(step)[1], layout.height, tiles_x * depth * image_tiles, most_walkers)
+    runs, run_tiles = _runs(step.pool_axes[1], layout.height, tiles_x * depth * image_tiles, most_walkers)
     walkers = rest = min(most_walkers, tiles_x * runs * depth * image_tiles)
     digits = []
     for radix in (tiles_x, runs, depth):
@@ -114,63 +116,29 @@ def _runs(pool: Axis, tile_rows: int, strips: int, walkers: int) -> tuple[int, i
     return min(splits, key=lambda runs: ceil_div(strips * runs[0], walkers) * runs[1])
 
 
-def _problem_constants(step: ConvStep, layout: Layout) -> Constants:
-    shape = layout.shape
-    depth, height, width = step.problem.axes
-    _, pool_height, pool_width = pool_axes(step)
-    has_one_row = height == Axis()
-
-    def known(value: int, is_fixed: bool = False) -> int | str:
-        return value if shape.is_known or is_fixed else RUN_TIME
-
-    def channel_step(value: int, is_last: bool) -> int | str:
-        return value if is_last or (shape.is_known and depth.size == 1) else RUN_TIME
-
-    return constants(
-        INPUT=type_name(step.x.dtype),
-        CHANNELS=shape.channels,
-        FILTERS=shape.filters,
-        IS_GROUPED=step.groups > 1,
-        HAS_DEPTH=not (depth.is_identity and depth.size == 1),
-        KERNEL_D=depth.kernel,
-        KERNEL_H=height.kernel,
-        KERNEL_W=width.kernel,
-        STRIDE_H=height.stride,
-        STRIDE_W=width.stride,
-        DILATION_H=height.dilation,
-        DILATION_W=width.dilation,
-        PAD_TOP=known(height.before, has_one_row),
-        PAD_LEFT=width.before,
-        HEIGHT=known(height.size, has_one_row),
-        WIDTH=known(width.size),
-        SUM_HEIGHT=known(height.out, has_one_row),
-        SUM_WIDTH=known(width.out),
-        RESULT_HEIGHT=known(pool_height.out, has_one_row),
-        RESULT_WIDTH=known(pool_width.out),
-        X_STEP_C=channel_step(step.x.steps[C], shape.input_last),
-        X_STEP_H=known(step.x.steps[H], has_one_row),
-        X_STEP_W=step.x.steps[W],
-        Y_STEP_C=channel_step(step.y.steps[C], shape.output_last),
-        Y_STEP_H=known(step.y.steps[H], has_one_row),
-        Y_STEP_W=step.y.steps[W],
-        CHANNELS_LAST=shape.output_last,
+def _problem_constants(step: ConvStep, shape: Shape) -> Constants:
+    depth, height, _ = step.problem.axes
+    knows_planes = shape.is_known and depth.size == 1
+    return (
+        *per_axis(map(window_constants, step.problem.axes)),
+        *plane_constants(step, knows_rows=shape.is_known or height == Axis(), knows_columns=shape.is_known),
+        *constants(
+            INPUT=type_name(step.x.dtype),
+            IS_GROUPED=step.groups > 1,
+            X_STEP_C=known(step.x.steps[C], shape.input_last or knows_planes),
+            Y_STEP_C=known(step.y.steps[C], shape.output_last or knows_planes),
+        ),
     )
 
 
 def _pool_constants(step: ConvStep) -> Constants:
-    pool = step.problem.pool
-    _, height, width = axes = pool_axes(step)
-    is_padded = any(axis.is_padded for axis in axes)
+    """With a divisor of 0 the kernel counts each window's cells."""
+    pool, axes = step.problem.pool, step.pool_axes
+    taps = 0 if any(axis.is_padded for axis in axes) else math.prod(axis.kernel for axis in axes)
     return constants(
-        POOL_H=height.kernel,
-        POOL_W=width.kernel,
-        POOL_STRIDE_H=height.stride,
-        POOL_STRIDE_W=width.stride,
-        POOL_TOP=height.before,
-        POOL_LEFT=width.before,
-        POOL_IS_PADDED=is_padded,
+        POOL_STRIDE_W=axes[2].stride,
         POOL_COUNTS_PADDING=bool(pool and pool.count_padding),
-        POOL_DIVISOR=(pool and pool.divisor) or (0 if is_padded else math.prod(axis.kernel for axis in axes)),
+        POOL_DIVISOR=(pool and pool.divisor) or taps,
     )
 
 
@@ -219,7 +187,8 @@ def _summary(layout: Layout) -> str:
     tile, how = layout.tile, layout.shape.math
     return (
         f"tensor cores ({how.name}): {16 * tile.fragments} filters x {tile.rows}x{8 * tile.columns} positions a warp, "
-        f"{tile.warps_f}x{tile.images}x{tile.warps_y}x{tile.warps_x} warps, {layout.blocks} blocks a multiprocessor, "
+        f"{tile.warps_f}x{tile.images}x{tile.warps_y}x{tile.warps_x} warps, "
+        f"{counted(layout.blocks, 'block')} a multiprocessor, "
         f"jobs of {tile.chunk}x{tile.taps_h}x{tile.taps_w} terms, copies of {layout.piece * how.itemsize} bytes, "
         f"{'resident' if layout.is_resident else 'streamed'} weights"
     )

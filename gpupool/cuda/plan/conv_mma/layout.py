@@ -3,14 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from gpupool.cuda.plan.conv_mma.shape import Line, Shape
-from gpupool.cuda.plan.gpu import WARP, Gpu
+from gpupool.cuda.plan.gpu import THREAD_REGISTERS, WARP, Gpu
 from gpupool.cuda.plan.launch import round_up
+from gpupool.cuda.plan.tensor_core_shape import Line, Shape
 from gpupool.cuda.plan.tensor_cores import EXACT, F64, FLUSH_TERMS, UNIT_BYTES
 from gpupool.problem import ceil_div
 
-MOST_REGISTERS = 255
-FRAGMENT_WORDS = 128
+FRAGMENT_WORDS = 128  # as in terms.cuh
 _OTHER_REGISTERS = 38  # for addresses, the cursor and a fragment of weights
 _ADDRESS_REGISTERS = 8  # more for a loader through registers, and for a trade
 # What keeps a compile under about a second.
@@ -121,9 +120,7 @@ class Layout:
         self.blocks = self._blocks(self.shared_bytes)
 
     def _blocks(self, shared_bytes: int) -> int:
-        # Each of a multiprocessor's four quarters has its own registers, and takes whole warps.
-        warps = 4 * self.gpu.resident_blocks(4 * WARP, round_up(min(self.registers, MOST_REGISTERS), 8))
-        return min(warps // self.warps, self.gpu.resident_blocks(self.threads, 1, shared_bytes))
+        return self.gpu.resident_blocks_of_warps(self.warps, min(self.registers, THREAD_REGISTERS), shared_bytes)
 
     def _registers(self) -> int:
         """An estimate for a thread, a little above what the compiler needs."""
@@ -143,7 +140,7 @@ class Layout:
         offsets = ceil_div(self.slots, 4) if tile.folded and self.staging == "Planes" else 0
         in_flight = 0 if self.is_asynchronous else self.thread_pieces * value + _ADDRESS_REGISTERS
         others = (2 * tile.fragments + self.trades * _ADDRESS_REGISTERS) * value + _OTHER_REGISTERS
-        return int(sums + max(inputs, in_flight) + carried + offsets + others)
+        return sums + max(inputs, in_flight) + carried + offsets + others
 
     @staticmethod
     def reads(line: Line, outputs: int, taps: int) -> int:
@@ -155,7 +152,7 @@ class Layout:
         products = self.steps * self.warp_products * self.shape.math.fragment_bytes // (WARP * UNIT_BYTES)
         return (
             self.blocks > 0
-            and self.registers <= MOST_REGISTERS
+            and self.registers <= THREAD_REGISTERS
             and products <= _MOST_UNROLLED_PRODUCTS
             and self.steps <= _MOST_UNROLLED_STEPS
             and max(self.thread_pieces, self.job_bytes // UNIT_BYTES // self.threads) <= _MOST_UNROLLED_PIECES

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpupool.cuda.plan.conv_mma.layout import Layout, Tile
-from gpupool.cuda.plan.conv_mma.shape import Shape
-from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.gpu import SCHEDULERS, SECTOR_BYTES, Gpu
 from gpupool.cuda.plan.launch import round_up
-from gpupool.cuda.plan.tensor_cores import EXACT, F64, L2_BYTES_A_CYCLE, TF32
+from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK, MEMORY_BYTES_A_CLOCK, MEMORY_LATENCY
+from gpupool.cuda.plan.tensor_core_shape import Shape
+from gpupool.cuda.plan.tensor_cores import EXACT, F64, TF32
 from gpupool.problem import ceil_div
 
-# Clocks of one of a multiprocessor's four quarters, for an instruction of a warp. Others cost 1.
+# Clocks of one of a multiprocessor's schedulers, for an instruction of a warp. Others cost 1.
 _PRODUCT_CLOCKS = 6
 _FLOAT64_PRODUCT_CLOCKS = 32
 _WEIGHT_CLOCKS = 5
@@ -21,13 +22,9 @@ _READ_CLOCKS = 2
 _PIECE_CLOCKS = 6
 _JOB_CLOCKS = 80
 _TILE_CLOCKS = 80
-# For a whole multiprocessor.
-_MEMORY_BYTES_A_CLOCK = 13
-_FETCH_LATENCY = 1000
-_SECTOR_BYTES = 32
 _UNHIDDEN = 0.3  # the share of the lesser costs that the largest does not hide
-_RELUCTANCE = 1.05
-_FOLDED_CHANNELS = 16
+_RELUCTANCE = 1.05  # the handicap for each way in which a tile departs from the usual
+_FOLDED_CHANNELS = 16  # from which the channels fill most of an instruction without the window's columns
 
 
 @functools.lru_cache(256)
@@ -96,7 +93,7 @@ def _most_products(shape: Shape) -> int:
     if shape.math in (EXACT, F64):
         return 16
     product_clocks = shape.terms / (2 * shape.math.word_slots) * _PRODUCT_CLOCKS / (4 * 16 * 8)
-    memory_clocks = shape.math.itemsize / _MEMORY_BYTES_A_CLOCK
+    memory_clocks = shape.math.itemsize / MEMORY_BYTES_A_CLOCK
     return 32 if shape.is_pooled or product_clocks > 2 * memory_clocks else 16
 
 
@@ -136,27 +133,27 @@ def clocks(layout: Layout) -> float:
     warps = blocks * layout.warps
     stalls = 1 + 2 / warps + 0.15 / blocks**2  # few warps cannot hide latency, and a lone block idles at its barriers
     costs = (
-        tiles * layout.warps / min(warps, 4) * _warp_clocks(layout) * stalls,
-        tiles * _traffic(layout) / L2_BYTES_A_CYCLE,
-        tiles / blocks * layout.jobs * _FETCH_LATENCY * (1 if layout.is_asynchronous else 1 + layout.tile.images),
+        tiles * layout.warps / min(warps, SCHEDULERS) * _warp_clocks(layout) * stalls,
+        tiles * _traffic(layout) / L2_BYTES_A_CLOCK,
+        tiles / blocks * layout.jobs * MEMORY_LATENCY * (1 if layout.is_asynchronous else 1 + layout.tile.images),
     )
     return max(costs) + _UNHIDDEN * (sum(costs) - max(costs))
 
 
 def _tile_count(layout: Layout) -> float:
     shape = layout.shape
-    count = shape.groups * layout.filter_tiles * ceil_div(shape.batch, layout.tile.images) * shape.depth
+    count: float = shape.groups * layout.filter_tiles * ceil_div(shape.batch, layout.tile.images) * shape.depth
     for line, extent in ((shape.rows, layout.height), (shape.columns, layout.width)):
         is_exact = shape.is_known or line.results <= extent
         ragged = line.stride * line.pool_stride  # the last tile's waste weighs more where a plane has fewer results
         count *= ceil_div(line.results, extent) if is_exact else line.results / extent + ragged
-    return float(count)
+    return count
 
 
 def _warp_clocks(layout: Layout) -> float:
     shape, tile, how = layout.shape, layout.tile, layout.shape.math
     product = _FLOAT64_PRODUCT_CLOCKS if how == F64 else _PRODUCT_CLOCKS
-    products = layout.steps * how.parts * (layout.warp_products * product + tile.fragments * _WEIGHT_CLOCKS)
+    products: float = layout.steps * how.parts * (layout.warp_products * product + tile.fragments * _WEIGHT_CLOCKS)
     rows = tile.rows if shape.is_wrapped else layout.reads(shape.rows, tile.rows, tile.taps_h)
     words = layout.words * rows * layout.reads(shape.columns, tile.columns, layout.tap_columns)
     pieces = (
@@ -168,7 +165,7 @@ def _warp_clocks(layout: Layout) -> float:
     sums = 4 * layout.warp_products
     job = products + words * _word_clocks(layout) + pieces * _PIECE_CLOCKS + layout.flushes * sums + _JOB_CLOCKS
     stores = sums / (shape.rows.pool_stride * shape.columns.pool_stride * layout.store_width)
-    return float(layout.jobs * job + sums + stores * (6 if layout.trades else 3) + _TILE_CLOCKS)
+    return layout.jobs * job + sums + stores * (6 if layout.trades else 3) + _TILE_CLOCKS
 
 
 def _word_clocks(layout: Layout) -> float:
@@ -188,11 +185,11 @@ def _traffic(layout: Layout) -> float:
     """The bytes that a tile moves through L2, in whole sectors."""
     shape, tile, size = layout.shape, layout.tile, layout.shape.math.itemsize
     if layout.staging == "Pixels":
-        row = layout.stage_columns * round_up(tile.chunk * size, _SECTOR_BYTES)
+        row = layout.stage_columns * round_up(tile.chunk * size, SECTOR_BYTES)
     else:
-        row = layout.planes * (layout.row_cells * size + _SECTOR_BYTES)
+        row = layout.planes * (layout.row_cells * size + SECTOR_BYTES)
     job = tile.images * layout.stage_rows * row + (not layout.is_resident) * layout.job_bytes
     results = tile.images * layout.height * layout.width * tile.warps_f * 16 * tile.fragments
     run = 16 * tile.fragments if shape.output_last else layout.row_results
-    misplaced = 0 if layout.store_width > 1 else _SECTOR_BYTES
-    return float(layout.jobs * job + results / run * (round_up(run * size, _SECTOR_BYTES) + misplaced))
+    misplaced = 0 if layout.store_width > 1 else SECTOR_BYTES
+    return layout.jobs * job + results / run * (round_up(run * size, SECTOR_BYTES) + misplaced)

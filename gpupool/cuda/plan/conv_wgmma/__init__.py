@@ -4,11 +4,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpupool.cuda.plan import conv_wide, slices, tensor_cores
-from gpupool.cuda.plan.conv_mma.shape import Shape, shape_of, simplified
 from gpupool.cuda.plan.conv_wgmma.layout import THREADS, Layout
-from gpupool.cuda.plan.conv_wgmma.rules import best_layout, cycles
+from gpupool.cuda.plan.conv_wgmma.rules import best_layout, clocks
 from gpupool.cuda.plan.launch import (
-    RUN_TIME,
     Constants,
     Context,
     Launch,
@@ -16,28 +14,32 @@ from gpupool.cuda.plan.launch import (
     constants,
     divider,
     flatten,
+    known,
+    per_axis,
     require,
+    required,
     round_up,
     type_name,
+    window_constants,
 )
-from gpupool.cuda.plan.steps import C, ConvStep, H, N, W
-from gpupool.cuda.plan.tensor_cores import LAUNCH_CYCLES, UNIT_BYTES
+from gpupool.cuda.plan.rates import LAUNCH_CLOCKS, MEMORY_BYTES_A_CLOCK
+from gpupool.cuda.plan.steps import C, ConvStep, N, are_plain, uniform_divisor
+from gpupool.cuda.plan.tensor_core_shape import plane_constants, shape_of, simplified
+from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
 from gpupool.dtypes import UINT8
 from gpupool.problem import Pooling, ceil_div
-from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
+from gpupool.views import View
 
 SOURCE = "conv_wgmma.cu"
 _PACKING_THREADS = 128
 _LARGEST_COUNT = 2**31 - 2**20  # of tiles, positions and units of weights, with room for a last tile's overhang
 _LEAST_FILL = 0.6  # of wgmma's 64 filters; conv_mma is that much slower, but pads to 16
-_LEAST_FOLDED_TERMS = 96
-# For choosing how to pool. These are a multiprocessor's.
-_MEMORY_BYTES_A_CYCLE = 13
-_HALF_PRODUCTS_A_CYCLE = 2048
+_LEAST_FOLDED_TERMS = 96  # from which even a few float32 channels repay the stages
+_HALF_PRODUCTS_A_CLOCK = 2048  # of a multiprocessor, at its peak
 
 
 class _Choice(NamedTuple):
-    cycles: float
+    clocks: float
     slices: int
     layout: Layout
 
@@ -54,8 +56,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     choice = _choose(step, how, is_known, context) if _can_fuse(step.problem.pool) else None
     if step.problem.pool and not context.forced:
         _weigh_pooling(step, how, choice, context)
-    require(choice, "no tile holds the windows")
-    assert choice
+    choice = required(choice, "no tile holds the windows")
     part = slices.sliced(step, choice.slices, context.scratch)
     layout = Layout(part, choice.layout.shape, choice.layout.tile, context.gpu)
     return conversion + _launches(layout, context) + slices.finish(step, part.y)
@@ -71,41 +72,32 @@ def _choose(step: ConvStep, how: tensor_cores.Math, is_known: bool, context: Con
         # A result that is wider than the input does not mean that the input is converted.
         shape = shape_of(replace(part, y=replace(part.y, dtype=step.x.dtype)), how, is_known)
         if layout := best_layout(part, shape, context.gpu, forced):
-            total = cycles(layout, _tiles(layout)) + slices.finishing_cycles(step, count, context.gpu)
+            total = clocks(layout, _tiles(layout)) + slices.finishing_clocks(step, count, context.gpu)
             choices.append(_Choice(total, count, layout))
-    return min(choices, key=lambda choice: choice.cycles, default=None)
+    return min(choices, key=lambda choice: choice.clocks, default=None)
 
 
 def _can_fuse(pool: Pooling | None) -> bool:
     if pool is None:
         return True
     depth, _, width = pool.axes
-    is_plain = depth.is_identity and not any(axis.bins or axis.dilation > 1 for axis in pool.axes)
-    return is_plain and width.stride == 2 and width.kernel <= 3 and _divisor(pool) > 0
-
-
-def _divisor(pool: Pooling) -> int:
-    """What every window divides by, or 0 if they differ."""
-    if pool.kind != "avg" or pool.divisor:
-        return pool.divisor or 1
-    overhangs = any(axis.reach > axis.before + axis.size + axis.after for axis in pool.axes)
-    is_padded = any(axis.is_padded for axis in pool.axes)
-    return 0 if overhangs or (is_padded and not pool.count_padding) else pool.taps
+    is_plain = depth.is_identity and are_plain(pool.axes)
+    return is_plain and width.stride == 2 and width.kernel <= 3 and uniform_divisor(pool) > 0
 
 
 def _weigh_pooling(step: ConvStep, how: tensor_cores.Math, fused: _Choice | None, context: Context) -> None:
     """Declines unless fusing here beats both a pooling launch of its own and fusing in conv_mma."""
-    gpu, order = context.gpu, CHANNELS_LAST if step.channels_last else CHANNELS_FIRST
-    sums = View.dense(step.y.buffer, step.y.dtype, (*step.y.shape[:2], *step.problem.outs), order)
+    gpu = context.gpu
+    sums = View.dense(step.y.buffer, step.y.dtype, (*step.y.shape[:2], *step.problem.outs), step.order)
     plain, is_known = simplified(replace(step, problem=replace(step.problem, pool=None), y=sums))
     unfused = _choose(plain, how, is_known, context)
     if unfused is None:
         return
-    least = step.terms * how.parts * how.itemsize / 2 / _HALF_PRODUCTS_A_CYCLE / gpu.multiprocessors
-    convolving = 1.3 * least if conv_wide.takes(plain, gpu) else unfused.cycles
-    pooling = LAUNCH_CYCLES + (sums.nbytes + step.y.nbytes) / _MEMORY_BYTES_A_CYCLE / gpu.multiprocessors
-    in_mma = LAUNCH_CYCLES + max(least * (2 if how.itemsize == 2 and step.channels_last else 3), unfused.cycles / 2)
-    here = fused.cycles if fused else float("inf")
+    least = step.terms * how.parts * how.itemsize / 2 / _HALF_PRODUCTS_A_CLOCK / gpu.multiprocessors
+    convolving = 1.3 * least if conv_wide.takes(plain, gpu) else unfused.clocks
+    pooling = LAUNCH_CLOCKS + (sums.nbytes + step.y.nbytes) / MEMORY_BYTES_A_CLOCK / gpu.multiprocessors
+    in_mma = LAUNCH_CLOCKS + max(least * (2 if how.itemsize == 2 and step.channels_last else 3), unfused.clocks / 2)
+    here = fused.clocks if fused else float("inf")
     if convolving + pooling < min(here, in_mma):
         raise Unfused("a pooling launch of its own costs less than fusing would")
     context.prefer(not fused or here < 1.1 * in_mma, "its tiles would waste too much on this pool")
@@ -126,16 +118,14 @@ def _launches(layout: Layout, context: Context) -> list[Launch]:
     require(max(tiles, positions, weight_units) < _LARGEST_COUNT, "tiles and positions are counted in 32 bits")
     macros = (
         *tensor_cores.family_constants(step, layout.shape.math),
-        *_window_constants(step),
-        *_plane_constants(step, layout.shape),
-        *_pool_constants(layout),
+        *_problem_constants(step, layout.shape.is_known),
         *_tile_constants(layout),
-        *constants(OUTPUT=type_name(step.y.dtype), STRIPS=strips if layout.shape.is_known else RUN_TIME),
+        *constants(STRIPS=known(strips, layout.shape.is_known)),
     )
     sizes = flatten(
         (step.x.steps, step.y.steps, step.problem.sizes, depth.before, height.before),
         (height.out, width.out, result_height, result_width, map(divider, (strips, bands, result_depth))),
-        (step.x.shape[N], tiles, step.bias.steps[0] if step.bias else 0),
+        (step.x.shape[N], tiles, step.bias_step),
     )
     packed = context.scratch((weight_units * UNIT_BYTES,), UINT8)
     packers = weight_units // layout.shape.math.parts // _PACKING_THREADS
@@ -150,54 +140,19 @@ def _launches(layout: Layout, context: Context) -> list[Launch]:
     ]
 
 
-def _window_constants(step: ConvStep) -> Constants:
-    named = {
-        f"{quantity.upper()}_{letter}": getattr(axis, quantity)
-        for letter, axis in zip("DHW", step.problem.axes, strict=True)
-        for quantity in ("kernel", "stride", "dilation")
-    }
-    return constants(CHANNELS=step.group_channels, FILTERS=step.group_filters, GROUPS=step.groups, **named)
-
-
-def _plane_constants(step: ConvStep, shape: Shape) -> Constants:
-    depth, height, width = step.problem.axes
-    has_depth = not (depth.is_identity and depth.size == 1)
-    _, result_height, result_width = step.problem.result_sizes
-    of_plane = {
-        "PAD_TOP": height.before,
-        "HEIGHT": height.size,
-        "WIDTH": width.size,
-        "SUM_HEIGHT": height.out,
-        "SUM_WIDTH": width.out,
-        "RESULT_HEIGHT": result_height,
-        "RESULT_WIDTH": result_width,
-        "X_STEP_H": step.x.steps[H],
-        "Y_STEP_H": step.y.steps[H],
-    }
-    knows_channel_steps = step.channels_last or (shape.is_known and not has_depth)
-    return constants(
-        **{name: value if shape.is_known else RUN_TIME for name, value in of_plane.items()},
-        HAS_DEPTH=has_depth,
-        RESULT_DEPTH=RUN_TIME if has_depth else 1,
-        PAD_LEFT=width.before,
-        X_STEP_C=step.x.steps[C] if knows_channel_steps else RUN_TIME,
-        Y_STEP_C=step.y.steps[C] if knows_channel_steps else RUN_TIME,
-        X_STEP_W=step.x.steps[W],
-        Y_STEP_W=step.y.steps[W],
-        CHANNELS_LAST=step.channels_last,
-    )
-
-
-def _pool_constants(layout: Layout) -> Constants:
-    pool, (_, height, width) = layout.step.problem.pool, layout.pools
-    return constants(
-        POOL_H=height.kernel,
-        POOL_W=width.kernel,
-        POOL_STRIDE_H=height.stride,
-        POOL_TOP=height.before,
-        POOL_LEFT=width.before,
-        POOL_IS_PADDED=layout.pool_is_padded,
-        POOL_DIVISOR=_divisor(pool) if pool else 1,
+def _problem_constants(step: ConvStep, is_known: bool) -> Constants:
+    knows_channel_steps = step.channels_last or (is_known and not step.has_depth)
+    return (
+        *per_axis(map(window_constants, step.problem.axes)),
+        *plane_constants(step, knows_rows=is_known, knows_columns=is_known),
+        *constants(
+            OUTPUT=type_name(step.y.dtype),
+            GROUPS=step.groups,
+            RESULT_DEPTH=known(1, not step.has_depth),
+            X_STEP_C=known(step.x.steps[C], knows_channel_steps),
+            Y_STEP_C=known(step.y.steps[C], knows_channel_steps),
+            POOL_DIVISOR=uniform_divisor(step.problem.pool),
+        ),
     )
 
 

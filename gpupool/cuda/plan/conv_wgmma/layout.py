@@ -4,25 +4,28 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpupool.cuda.plan.conv_mma.shape import Shape, pool_axes
-from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.gpu import REGISTERS, WARPGROUP, Gpu
 from gpupool.cuda.plan.launch import round_up
 from gpupool.cuda.plan.steps import ConvStep, N
+from gpupool.cuda.plan.tensor_core_shape import Shape
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
 from gpupool.problem import Axis, ceil_div
 
-WARPGROUP = 128
 THREADS = 4 * WARPGROUP
-_EVEN_REGISTERS = 128  # of each thread, until the loading teams give some to the multiplying ones
-_BESIDE_SUMS = 40  # registers
+_EVEN_REGISTERS = REGISTERS // THREADS  # of each thread, until the loading teams give some to the multiplying ones
+# Registers for addresses and loops.
+_BESIDE_SUMS = 40
 _BESIDE_LOADS = 22
 _FOR_BORDERS = 16  # of a pool, or of an input that is not padded with zeros
+# Registers for data.
 _MOST_SUMS = 128
 _MOST_LOADED_WORDS = 80
-_MOST_STAGES = 8
+# What keeps a compile short.
 _MOST_UNROLLED_PRODUCTS = 64
 _MOST_FOLDED_CHUNKS = 8
-_SCRATCH_BYTES = 2 * 640 * UNIT_BYTES
+
+_MOST_STAGES = 8
+_SCRATCH_BYTES = 2 * 640 * UNIT_BYTES  # SCRATCH_UNITS of tile.cuh for each multiplying team
 # The tensor cores' truncation costs about 5e-9 a term, so this many keep exact float32 well within 2e-6.
 _MOST_TRUNCATED_TERMS = 160
 
@@ -51,7 +54,7 @@ def _reach(axis: Axis, passes: int) -> int:
 class Layout:
     def __init__(self, step: ConvStep, shape: Shape, tile: Tile, gpu: Gpu) -> None:
         self.step, self.shape, self.tile, self.gpu = step, shape, tile, gpu
-        self.pools = pool_axes(step)
+        self.pools = step.pool_axes
         self.is_pooled = step.problem.pool is not None
         self.pool_is_padded = any(axis.is_padded for axis in self.pools)
         self.is_joined = shape.is_known and not self.pool_is_padded
@@ -67,12 +70,12 @@ class Layout:
         self.planes = self.units * shape.math.parts
         self.runs = 1 if self.is_folded else phases(width)
         self.tap_columns = 1 if self.is_folded else width.kernel
-        self.stage_taps: int = ceil_div(height.kernel, tile.row_passes) * self.tap_columns
-        self.chunks: int = ceil_div(shape.channels * width.kernel // self.tap_columns, self.units * shape.math.unit)
+        self.stage_taps = ceil_div(height.kernel, tile.row_passes) * self.tap_columns
+        self.chunks = ceil_div(shape.channels * width.kernel // self.tap_columns, self.units * shape.math.unit)
         self.steps = self.chunks * depth.kernel * tile.row_passes
         self.tile_taps = self.chunks * depth.kernel * height.kernel * self.tap_columns
         self.tap_bytes = 64 * tile.filter_blocks * self.planes * UNIT_BYTES
-        self.weight_bytes: int = self.tile_taps * self.tap_bytes
+        self.weight_bytes = self.tile_taps * self.tap_bytes
         self.filter_tiles = shape.groups * ceil_div(shape.filters, 64 * tile.filter_blocks)
         self.flushes = shape.math.parts > 1 and shape.terms > _MOST_TRUNCATED_TERMS
         self.sums = tile.positions // 2 * (1 + self.flushes)
@@ -169,7 +172,7 @@ class Layout:
     def tiles(self, planes: int, height: int, width: int) -> int:
         strips, bands = self.cuts(height, width)
         joined = ceil_div(planes * strips * self.rows * self.pitch, self.tile_step)
-        return int(self.filter_tiles * (joined if self.is_joined else planes * strips * bands))
+        return self.filter_tiles * (joined if self.is_joined else planes * strips * bands)
 
     @property
     def nominal_tiles(self) -> int:

@@ -1,24 +1,23 @@
-"""Chooses the tile of conv_wgmma.cu: of the few that make sense, the one that costs a multiprocessor fewest cycles."""
+"""Chooses the tile of conv_wgmma.cu: of the few that make sense, the one that costs a multiprocessor fewest clocks."""
 
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpupool.cuda.plan.conv_mma.shape import Shape
 from gpupool.cuda.plan.conv_wgmma.layout import Layout, Tile, phases
-from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.gpu import CACHE_LINE_BYTES, SECTOR_BYTES, Gpu
+from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK
 from gpupool.cuda.plan.steps import ConvStep
-from gpupool.cuda.plan.tensor_cores import L2_BYTES_A_CYCLE, UNIT_BYTES
+from gpupool.cuda.plan.tensor_core_shape import Shape
+from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
 from gpupool.problem import ceil_div
 
 _POSITIONS = (32, 64, 96, 128, 144, 160, 176, 192)  # 512 threads have no registers for more
-_LINE_BYTES = 128  # that shared memory and L1 together move in a cycle
-_SECTOR_BYTES = 32
 _L2_SHARE = 0.75  # of the copy engine's rate, that loads through registers reach
 _LOAD_LATENCY = 1800  # of a batch of loads, while the memory is busy
-_STAGE_CYCLES = 40  # in which the tensor cores wait for a stage's barriers
-_START_CYCLES = 3000
+_STAGE_CLOCKS = 40  # in which the tensor cores wait for a stage's barriers
+_START_CLOCKS = 3000
 _UNHIDDEN = 0.15  # the share of a lesser cost that fails to overlap with the greatest
 
 
@@ -29,7 +28,7 @@ def best_layout(step: ConvStep, shape: Shape, gpu: Gpu, forced: Mapping[str, Any
         unique = dict.fromkeys(replace(tile, **forced) for tile in tiles)
         layouts = (Layout(step, shape, tile, gpu) for tile in unique)
         return sorted(
-            (layout for layout in layouts if layout.fits), key=lambda layout: cycles(layout, layout.nominal_tiles)
+            (layout for layout in layouts if layout.fits), key=lambda layout: clocks(layout, layout.nominal_tiles)
         )
 
     height = step.problem.axes[1]
@@ -64,14 +63,14 @@ def _stagings(layout: Layout) -> Iterator[Tile]:
         yield replace(layout.tile, row_passes=row_passes, depth=depth, resident=resident)
 
 
-def cycles(layout: Layout, tiles: int) -> float:
+def clocks(layout: Layout, tiles: int) -> float:
     blocks = layout.blocks(tiles)
-    l2_rate = _L2_SHARE * L2_BYTES_A_CYCLE * min(layout.gpu.multiprocessors / blocks, 2)
-    start = _START_CYCLES + (layout.weight_bytes if layout.tile.resident else layout.stage_bytes) / l2_rate
-    return float(start + ceil_div(tiles, blocks) * _tile_cycles(layout, l2_rate))
+    l2_rate = _L2_SHARE * L2_BYTES_A_CLOCK * min(layout.gpu.multiprocessors / blocks, 2)
+    start = _START_CLOCKS + (layout.weight_bytes if layout.tile.resident else layout.stage_bytes) / l2_rate
+    return start + ceil_div(tiles, blocks) * _tile_clocks(layout, l2_rate)
 
 
-def _tile_cycles(layout: Layout, l2_rate: float) -> float:
+def _tile_clocks(layout: Layout, l2_rate: float) -> float:
     tile, how = layout.tile, layout.shape.math
     products = layout.tile_taps * tile.depth * how.parts
     streamed = 0 if tile.resident else layout.weight_bytes
@@ -79,13 +78,16 @@ def _tile_cycles(layout: Layout, l2_rate: float) -> float:
     stored = 2 * 64 * tile.positions * layout.step.y.itemsize / (4 if layout.is_pooled else 1)
     fetched, load_lines, sent, store_lines = _traffic(layout, loaded, stored)
     operands = 2 * products * (64 + tile.positions) * 2 * UNIT_BYTES
-    shared_memory = (operands + streamed + loaded * how.parts + 2 * stored) / _LINE_BYTES + load_lines + store_lines
+    # Shared memory and L1 together move one line a clock.
+    shared_memory = (
+        (operands + streamed + loaded * how.parts + 2 * stored) / CACHE_LINE_BYTES + load_lines + store_lines
+    )
     # Two teams load, each a batch at a time, and each cell costs a few instructions on the way.
     instructions = layout.rounds * (
         40 + layout.round_loads * 2 + layout.round_words * 3 * (how.itemsize > 2) * how.parts
     )
     costs = (
-        products * tile.positions + layout.steps * _STAGE_CYCLES * (1 + layout.flushes),
+        products * tile.positions + layout.steps * _STAGE_CLOCKS * (1 + layout.flushes),
         shared_memory,
         (fetched + streamed + sent) / l2_rate,
         layout.steps * (layout.batches * _LOAD_LATENCY + 2 * instructions) / 2,
@@ -95,7 +97,7 @@ def _tile_cycles(layout: Layout, l2_rate: float) -> float:
     waits_ready = layout.batches == 1 and layout.stage_taps == 1
     spare_stages = layout.stages - (1 if layout.flushes else 2) + waits_ready
     starved = (1.5, 1.15, 1.03, 1)[min(spare_stages, 3)]
-    return float((max(costs) + _UNHIDDEN * (sum(costs) - max(costs)) + store_lines / 2) * starved)
+    return (max(costs) + _UNHIDDEN * (sum(costs) - max(costs)) + store_lines / 2) * starved
 
 
 def _traffic(layout: Layout, loaded: float, stored: float) -> tuple[float, float, float, float]:
@@ -105,12 +107,12 @@ def _traffic(layout: Layout, loaded: float, stored: float) -> tuple[float, float
     if layout.step.channels_last:
         read = layout.pitch * UNIT_BYTES if layout.is_folded else layout.units * UNIT_BYTES
         written = 64 * size
-        read_waste = max(_LINE_BYTES / 2 / read, 1.0)
+        read_waste = max(CACHE_LINE_BYTES / 2 / read, 1.0)
     else:
         read = layout.pitch * size * layout.runs if tile.strip else 1024
         written = (8 if tile.in_columns else min(layout.strip, 32)) * size // (2 if layout.is_pooled else 1)
-        read_waste = 1 + 2 * _SECTOR_BYTES / read
+        read_waste = 1 + 2 * SECTOR_BYTES / read
     repeats = layout.shape.columns.kernel / layout.shape.columns.stride if layout.is_folded else 1
-    load_lines = loaded / load_bytes * (layout.runs * load_bytes / min(read, _LINE_BYTES) + 0.5)
-    store_lines = stored / min(written, store_bytes, _LINE_BYTES)
-    return loaded * read_waste / repeats, load_lines, stored * (1 + _SECTOR_BYTES / written), store_lines
+    load_lines = loaded / load_bytes * (layout.runs * load_bytes / min(read, CACHE_LINE_BYTES) + 0.5)
+    store_lines = stored / min(written, store_bytes, CACHE_LINE_BYTES)
+    return loaded * read_waste / repeats, load_lines, stored * (1 + SECTOR_BYTES / written), store_lines

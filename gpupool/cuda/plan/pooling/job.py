@@ -7,15 +7,16 @@ import numpy as np
 
 from gpupool import dtypes
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import SMALL_SIDE, Constants, constants, enumerator, require, type_name
-from gpupool.cuda.plan.steps import PoolStep, UnpoolStep, indices_constant
+from gpupool.cuda.plan.launch import LARGEST_INT, Constants, constants, prefixed, require, type_name
+from gpupool.cuda.plan.size_classes import SMALL_SIDE
+from gpupool.cuda.plan.steps import PoolStep, UnpoolStep, indices_constant, reduction_constant, uniform_divisor
 from gpupool.problem import Axes, Axis, Pooling
 from gpupool.views import WIDEST_ACCESS, View
 
 # The axes of a job's arrays. Channels-first channels are planes, and channels-last ones make up a pixel.
 SAMPLES, PLANES, DEPTH, HEIGHT, WIDTH, PIXEL = range(6)
 
-_PAIR = np.dtype(np.uint32)
+_PAIR = np.dtype(np.uint32)  # two 16-bit channels
 _SHORT_AXIS = 64
 
 
@@ -83,28 +84,22 @@ class Job:
     @property
     def overlap(self) -> float:
         """How many windows hold a cell."""
-        return math.prod(map(_overlap, self.axes))
+        return math.prod(map(_windows_over_a_cell, self.axes))
 
     @property
     def overlap_within_slices(self) -> float:
-        return math.prod(map(_overlap, self.axes[1:]))
+        return math.prod(map(_windows_over_a_cell, self.axes[1:]))
 
     @property
     def uniform_divisor(self) -> int:
-        """What every window divides by, or 0 if they differ."""
-        problem = self.problem
-        if problem.kind != "avg" or problem.omit:
-            return 1
-        ends = [axis.counts(np.array([0, axis.out - 1]), problem.count_padding) for axis in self.axes]
-        whole = all(not axis.bins and all(counts == axis.kernel) for axis, counts in zip(self.axes, ends, strict=True))
-        return problem.divisor or (problem.taps if whole else 0)
+        return uniform_divisor(self.problem)
 
     def steps(self) -> list[tuple[int, ...]]:
         """A `Steps` for each of `arrays`."""
         return [(view or self.windows).steps[:PIXEL] for view in self.arrays]
 
 
-def _overlap(axis: Axis) -> float:
+def _windows_over_a_cell(axis: Axis) -> float:
     return max(axis.kernel * axis.out / axis.reach, 1)
 
 
@@ -116,7 +111,7 @@ def forward_job(step: PoolStep, gpu: Gpu) -> Job:
         problem = replace(problem, omit=False, count_padding=False)
     x, y, indices = _in_planes(step.channels_last, step.x, step.y, step.indices)
     types = dict(replace(step, problem=problem).reducer_constants())
-    if not problem.selects and x.dtype.kind in "biu" and problem.taps << 8 * x.itemsize < 2**31:
+    if not problem.selects and x.dtype.kind in "biu" and problem.taps << 8 * x.itemsize <= LARGEST_INT:
         types["VALUE"] = "i32"  # exact, and the cheapest
     halves = problem.selects and dtypes.is_float(x.dtype) and x.itemsize == 2
     if halves and not indices and gpu.capability >= 80 and all(v.vector_width(PIXEL) > 1 for v in (x, y)):
@@ -129,7 +124,7 @@ def backward_job(step: UnpoolStep) -> Job:
     types = constants(
         INPUT=type_name(step.dy.dtype),
         OUTPUT=type_name(step.dx.dtype),
-        KIND=f"Reduction::{enumerator(step.problem.kind)}",
+        KIND=reduction_constant(step.problem),
         INDICES=indices_constant(step.indices),
         VALUE=type_name(dtypes.accumulator(step.dy.dtype, step.dx.dtype)),
         OMIT=False,
@@ -169,14 +164,9 @@ def row_alignment(view: View) -> int:
 
 def pixel_constants(name: str, view: View, chunk: int, ragged: bool = False, aligned: bool = False) -> Constants:
     """What `PIXELS_OF` in pixels.cuh takes. Runs start as the view does within a chunk, unless they are `aligned`."""
-    values = {
-        "STEP_W": view.steps[WIDTH],
-        "STEP_C": view.steps[PIXEL],
-        "CHUNK": chunk,
-        "PHASE": 0 if aligned else (view.skew + view.offset) // view.itemsize % chunk,
-        "RAGGED": ragged,
-    }
-    return constants(**{f"{name}_{key}": value for key, value in values.items()})
+    phase = 0 if aligned else (view.skew + view.offset) // view.itemsize % chunk
+    values = constants(STEP_W=view.steps[WIDTH], STEP_C=view.steps[PIXEL], CHUNK=chunk, PHASE=phase, RAGGED=ragged)
+    return prefixed(name, values)
 
 
 def chunks_end_with_rows(view: View, chunk: int) -> bool:

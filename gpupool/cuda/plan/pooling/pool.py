@@ -9,7 +9,7 @@ from gpupool.cuda.plan.pooling.job import forward_job
 from gpupool.cuda.plan.steps import PoolStep
 
 _MOST_NEW_CELLS = 64  # that a window adds to those of its neighbours
-_MOST_READS_OF_A_CELL = 14
+_MOST_READS_OF_A_CELL = 14  # beyond which pool_wide, which shares them, is faster
 
 
 def plan(step: PoolStep, context: Context) -> list[Launch]:

@@ -1,15 +1,14 @@
 """Plans pool_bins.cu, which takes large and uneven windows, and costs a read of each cell for each window."""
 
-import math
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from gpupool.cuda.plan.gpu import WARP, Gpu
 from gpupool.cuda.plan.launch import (
+    LARGEST_INT,
     Context,
     Launch,
     constants,
+    counted,
     even_part,
     power_of_two_above,
     power_of_two_below,
@@ -18,16 +17,15 @@ from gpupool.cuda.plan.launch import (
 from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, forward_job
 from gpupool.cuda.plan.pooling.units import Units, cut, unit_constants, unit_words
 from gpupool.cuda.plan.pooling.windows import pattern, with_long_rows
-from gpupool.cuda.plan.steps import PoolStep
+from gpupool.cuda.plan.steps import REDUCER_STATE, PoolStep
 from gpupool.problem import ceil_div
 
 _THREADS = 256
-_STATE = np.dtype("V16")  # room for any reducer's state
 _BYTES_IN_FLIGHT = 64  # of a thread
 _MOST_LOADS = 12
 _MOST_LANES = 16
 _MOST_UNITS_OF_A_THREAD = 256  # more would lose digits in one chain of additions
-_MOST_PARTS = 2**16 - 1
+_MOST_PARTS = 2**16 - 1  # of a grid's second axis
 
 
 @dataclass(frozen=True)
@@ -51,14 +49,18 @@ def plan(step: PoolStep, context: Context) -> list[Launch]:
     lanes = min(lanes, _THREADS // team.members) if team.members > 1 else 1
     groups = ceil_div(vectors, lanes)
     teams = job.windows.size // job.channels * groups
-    require(items < 2**30 and teams * lanes < 2**31 - _THREADS, "there are too many units")
+    require(items < 2**30 and teams * lanes + _THREADS <= LARGEST_INT, "there are too many units")
 
     teams_of_a_block = _THREADS // (lanes * team.members)
     blocks, threads = ceil_div(teams, teams_of_a_block), teams_of_a_block * lanes * team.members
     split = team.parts > 1
-    states = context.scratch((team.parts, blocks * teams_of_a_block * lanes, units.channels), _STATE) if split else None
+    states = (
+        context.scratch((team.parts, blocks * teams_of_a_block * lanes, units.channels), REDUCER_STATE)
+        if split
+        else None
+    )
     shape = constants(
-        THREADS=threads, LANES=lanes, MEMBERS=team.members, BATCH=batch, SPLIT=split, STATE_BYTES=_STATE.itemsize
+        THREADS=threads, LANES=lanes, MEMBERS=team.members, BATCH=batch, SPLIT=split, STATE_BYTES=REDUCER_STATE.itemsize
     )
 
     def launch(entry: str, parts: int, summary: str) -> Launch:
@@ -73,9 +75,8 @@ def plan(step: PoolStep, context: Context) -> list[Launch]:
             summary=summary,
         )
 
-    first = launch(
-        "pool_bins", team.parts, f"{team.members * team.parts} threads to a window, {units.cells} cells a read"
-    )
+    summary = f"{counted(team.members * team.parts, 'thread')} to a window, {counted(units.cells, 'cell')} a read"
+    first = launch("pool_bins", team.parts, summary)
     return [first, launch("pool_bin_parts", 1, f"merges {team.parts} parts of each window")] if split else [first]
 
 
@@ -112,5 +113,5 @@ def _team(job: Job, units: Units, items: int, lanes: int, batch: int, gpu: Gpu) 
     members = min(wanted, power_of_two_below(items // batch), power_of_two_below(_THREADS // lanes))
     # A second launch repays itself only where the memory would otherwise be idle.
     to_fill = ceil_div(resident, results * members) if 4 * results * members < resident else 1
-    parts = max(min(to_fill, items // (2 * batch * members)), math.ceil(to_keep_digits / members), 1)
+    parts = max(min(to_fill, items // (2 * batch * members)), ceil_div(to_keep_digits, members), 1)
     return Team(members, min(parts, _MOST_PARTS))

@@ -2,7 +2,7 @@
 
 import math
 
-from gpupool.cuda.plan.launch import Context, Launch, constants, require
+from gpupool.cuda.plan.launch import LARGEST_INT, Context, Launch, constants, counted, require
 from gpupool.cuda.plan.pooling.job import WIDTH, backward_job
 from gpupool.cuda.plan.pooling.units import cut, unit_constants, unit_words
 from gpupool.cuda.plan.pooling.windows import with_long_rows
@@ -17,7 +17,7 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
     units = cut(job)
     groups = job.channels // units.channels
     threads = math.prod(job.cells.shape[:WIDTH]) * units.count * groups
-    require(threads < 2**31 - _THREADS, "there are too many units")
+    require(threads + _THREADS <= LARGEST_INT, "there are too many units")
     launch = Launch(
         "pool_bins_backward.cu",
         "pool_bins_backward",
@@ -26,6 +26,6 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
         _THREADS,
         job.arrays,
         unit_words(job, units, groups),
-        summary=f"{units.cells} cells to a thread",
+        summary=f"{counted(units.cells, 'cell')} to a thread",
     )
     return [launch]

@@ -1,14 +1,11 @@
 """Plans pool_general.cu, which takes every pooling step."""
 
-import numpy as np
-
-from gpupool.cuda.plan.launch import Context, Launch, constants, flatten
-from gpupool.cuda.plan.steps import C, PoolStep
+from gpupool.cuda.plan.launch import Context, Launch, constants, counted, flatten
+from gpupool.cuda.plan.steps import REDUCER_STATE, C, PoolStep
 from gpupool.cuda.plan.team import THREADS, Team, shares, team_of, wanted_workers
 
-_STATE = np.dtype("V16")  # room for any reducer's state
-_MOST_STATES = 2**20
-_MOST_SPLITS = 2**12
+_MOST_STATES = 2**20  # which bounds the scratch
+_MOST_SPLITS = 2**12  # of a window, whose states one block must merge
 
 
 def plan(step: PoolStep, context: Context) -> list[Launch]:
@@ -18,7 +15,7 @@ def plan(step: PoolStep, context: Context) -> list[Launch]:
     splits = workers // team.lanes
     while splits > 1 and (splits > _MOST_SPLITS or splits * y.size > _MOST_STATES):
         splits //= 2
-    states = context.scratch((splits, y.size), _STATE) if splits > 1 else None
+    states = context.scratch((splits, y.size), REDUCER_STATE) if splits > 1 else None
     sizes = flatten(
         (y.size, y.shape[C], last, problem.count_padding, problem.divisor or 0, splits),
         shares(team.lanes * splits, [axis.kernel for axis in problem.axes]),
@@ -30,12 +27,12 @@ def plan(step: PoolStep, context: Context) -> list[Launch]:
         return Launch(
             "pool_general.cu",
             entry,
-            step.reducer_constants() + constants(THREADS=THREADS, STATE_BYTES=_STATE.itemsize),
+            step.reducer_constants() + constants(THREADS=THREADS, STATE_BYTES=REDUCER_STATE.itemsize),
             (team.blocks(y.size), splits),
             THREADS,
             (x, y, step.indices, states),
             flatten(team, sizes),
-            summary=f"general kernel, {team.lanes * splits} threads to a window",
+            summary=f"general kernel, {counted(team.lanes * splits, 'thread')} to a window",
         )
 
     windows = launch("pool_windows", team, splits)

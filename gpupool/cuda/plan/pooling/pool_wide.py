@@ -7,10 +7,10 @@ from gpupool.cuda.plan.pooling import strips
 from gpupool.cuda.plan.pooling.job import Job, backward_job, forward_job
 from gpupool.cuda.plan.pooling.strips import Design, Needs, Strip
 from gpupool.cuda.plan.pooling.windows import needs_long_offsets
-from gpupool.cuda.plan.steps import PoolStep, UnpoolStep
+from gpupool.cuda.plan.steps import PoolStep, UnpoolStep, are_plain
 
 _LEAST_OVERLAP = 6  # below which reading each window anew costs less
-_SEGMENTS = (15, 7, 3, 1)
+_SEGMENTS = (15, 7, 3, 1)  # odd, which spreads a warp over the banks of shared memory
 _LONG_WINDOW = 60  # from which it pays to total the segments first
 
 
@@ -18,7 +18,7 @@ def plan(step: PoolStep | UnpoolStep, context: Context) -> list[Launch]:
     job = forward_job(step, context.gpu) if isinstance(step, PoolStep) else backward_job(step)
     _, height, width = job.axes
     require(not (job.backward and job.indices), "it is the gradient of an extreme")
-    require(not any(axis.bins or axis.dilation > 1 for axis in (height, width)), "the windows are uneven or dilated")
+    require(are_plain((height, width)), "the windows are uneven or dilated")
     context.prefer(job.overlap_within_slices >= _LEAST_OVERLAP, "the windows overlap little")
 
     state_bytes = _state_bytes(job)

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gpupool.cuda.plan.gpu import WARP, Gpu
+from gpupool.cuda.plan.gpu import SECTOR_BYTES, WARP, Gpu
 from gpupool.cuda.plan.launch import (
+    LARGEST_GRID,
     Constants,
     Context,
     Launch,
     constants,
+    counted,
     divider,
     even_part,
     flatten,
@@ -20,14 +22,13 @@ from gpupool.cuda.plan.launch import (
     round_up,
 )
 from gpupool.cuda.plan.pooling.job import DEPTH, PIXEL, Job
-from gpupool.cuda.plan.pooling.windows import window_constants, window_words
+from gpupool.cuda.plan.pooling.windows import pattern_constants, window_words
 from gpupool.problem import ceil_div
 
-_SECTOR = 32
 _BLOCK_SIZES = (32, 128, 256, 512)
 _SEGMENT_COUNTS = tuple(first << power for power in range(10) for first in (2, 3))
 _BUSY_THREADS = 1024  # of a multiprocessor, beyond which more hide no more waiting
-_FEW_RESULTS = 2**22
+_FEW_CELLS = 2**22  # below which a plane counts as a small one of its class
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _typical(job: Job, axis: int, length: int) -> int:
     """Long axes stand for a class of lengths, so that planes of many sizes share a kernel."""
     if job.has_fixed_size(job.axes[axis]):
         return length
-    side = 512 if job.cells.size < _FEW_RESULTS else 4096
+    side = 512 if job.cells.size < _FEW_CELLS else 4096
     return side if job.axes[1].size > 1 else max(side, power_of_two_below(length))
 
 
@@ -105,7 +106,7 @@ def _resident_blocks(design: Design, strip: Strip, gpu: Gpu) -> int:
 def _cost(job: Job, design: Design, strip: Strip, gpu: Gpu) -> float:
     """In steps of a thread, idle ones included: a read of global memory is one, and one of shared memory a third."""
     needs, blocks = design.needs(strip), _block_count(job, design, strip)
-    sectors = 1 if strip.lanes == job.channels else max(_SECTOR / (strip.lanes * job.source.itemsize), 1)
+    sectors = 1 if strip.lanes == job.channels else max(SECTOR_BYTES / (strip.lanes * job.source.itemsize), 1)
     down = round_up(needs.columns_read, strip.workers) * (strip.rows + job.axes[1].kernel - 1)
     across = round_up(strip.rows * strip.segments, strip.workers) * needs.reads_of_a_segment / 3
     steps = (down + 3 * strip.rows * strip.columns) * sectors + across + 16 * strip.workers
@@ -128,7 +129,7 @@ def _block_count(job: Job, design: Design, strip: Strip) -> int:
 
 def launch(name: str, job: Job, design: Design, strip: Strip, gpu: Gpu, own: Constants) -> Launch:
     blocks, (pitch, parts, *_) = _block_count(job, design, strip), design.needs(strip)
-    require(blocks < 2**31, "there are too many strips")
+    require(blocks <= LARGEST_GRID, "there are too many strips")
     # The compiler is told how many registers it may use, or it spills to fit more blocks than shared memory does.
     least_blocks = max(gpu.resident_blocks(round_up(strip.threads, WARP), max(design.needs(strip).registers, 64)), 1)
     names = ("CELLS_STEP_C", "WINDOWS_STEP_C", "ARGMAX_STEP_C")
@@ -137,7 +138,7 @@ def launch(name: str, job: Job, design: Design, strip: Strip, gpu: Gpu, own: Con
     return Launch(
         f"{name}.cu",
         name,
-        window_constants(job)
+        pattern_constants(job)
         + constants(THREADS=strip.threads, LANES=strip.lanes, SEGMENT=strip.segment, **steps)
         + constants(LEAST_BLOCKS=least_blocks)
         + own,
@@ -151,5 +152,6 @@ def launch(name: str, job: Job, design: Design, strip: Strip, gpu: Gpu, own: Con
             job.steps(),
         ),
         sum(parts),
-        f"strips of {strip.rows}x{strip.columns} by {strip.lanes} channels, down the columns and then along the rows",
+        f"strips of {strip.rows}x{strip.columns} by {counted(strip.lanes, 'channel')}, "
+        "down the columns and then along the rows",
     )

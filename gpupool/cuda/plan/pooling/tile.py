@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gpupool.cuda.plan.gpu import WARP, Gpu
+from gpupool.cuda.plan.gpu import CACHE_LINE_BYTES, WARP, Gpu
 from gpupool.cuda.plan.launch import even_part, power_of_two_above, power_of_two_below
 from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, row_alignment
+from gpupool.cuda.plan.size_classes import WORD_BYTES, alignment_class, word_cells
 from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS
 
-_WORD = 4
-_CACHE_LINE = 128
 _THREAD_BYTES = 32  # in flight for each thread, which keeps the memory busy
 _STAGED_THREAD_BYTES = 48  # more, since a block also spends time between its loads
 _MOST_THREAD_BYTES = 256
@@ -85,7 +84,7 @@ def choose(job: Job, gpu: Gpu) -> Tile:
         tile = _along_rows(job)
     if job.cells.size // new_cells(job, tile) < gpu.multiprocessors * 8 * WARP:
         tile = replace(tile, height=min(tile.height, 8))  # too few threads to fill the GPU
-    if job.overlap == 1 and new_cells(job, tile) * job.cells.itemsize > _CACHE_LINE:
+    if job.overlap == 1 and new_cells(job, tile) * job.cells.itemsize > CACHE_LINE_BYTES:
         tile = replace(tile, threads=64)  # heavy threads finish more evenly in small blocks
     tile = next(smaller for smaller in _shrinking(job, tile) if _fits(job, smaller) or smaller.sides == (1, 1, 1))
     return replace(tile, height=_evened(job, job.axes[1], tile.height), depth=_evened(job, job.axes[0], tile.depth))
@@ -93,7 +92,7 @@ def choose(job: Job, gpu: Gpu) -> Tile:
 
 def _overlap(axis: Axis) -> int:
     """How many earlier windows share cells with a window."""
-    return 0 if axis.dilation > 1 else int(ceil_div(max(axis.kernel - axis.stride, 0), axis.stride))
+    return 0 if axis.dilation > 1 else ceil_div(max(axis.kernel - axis.stride, 0), axis.stride)
 
 
 def _side(axis: Axis, scale: int = 1) -> int:
@@ -102,14 +101,14 @@ def _side(axis: Axis, scale: int = 1) -> int:
     return min(power_of_two_above(2 * scale * halo // axis.stride), _LONGEST_SIDE)
 
 
-def _count(job: Job, axis: Axis) -> int:
+def length_in_windows(job: Job, axis: Axis) -> int:
     """The tiles along an axis, if each took one window."""
-    return int(ceil_div(axis.size, axis.stride)) if job.backward else axis.out
+    return ceil_div(axis.size, axis.stride) if job.backward else axis.out
 
 
 def _evened(job: Job, axis: Axis, side: int) -> int:
     """The shortest side that needs no more tiles, where the size is a constant."""
-    count = _count(job, axis)
+    count = length_in_windows(job, axis)
     return even_part(count, side) if job.has_fixed_size(axis) else side
 
 
@@ -118,15 +117,15 @@ def _is_wide(job: Job) -> bool:
 
 
 def _is_line(job: Job) -> bool:
-    return _count(job, job.axes[1]) == 1
+    return length_in_windows(job, job.axes[1]) == 1
 
 
 def _filled(job: Job, tile: Tile, wanted_bytes: int) -> Tile:
     """`tile`, grown until a thread moves that many bytes of cells."""
     while new_cells(job, tile) * job.cells.itemsize < wanted_bytes:
-        if tile.height < _count(job, job.axes[1]):
+        if tile.height < length_in_windows(job, job.axes[1]):
             tile = replace(tile, height=2 * tile.height)
-        elif tile.width < _count(job, job.axes[2]):
+        elif tile.width < length_in_windows(job, job.axes[2]):
             tile = replace(tile, width=2 * tile.width)
         else:
             break
@@ -139,7 +138,7 @@ def _across_channels(job: Job) -> Tile:
     strided_overlap = any(_overlap(axis) and axis.stride > 1 for axis in job.axes)
     vector_bytes = 8 if strided_overlap else WIDEST_ACCESS
     if job.overlap == 1 and not job.backward:
-        vector_bytes = min(max(power_of_two_below(_MOST_THREAD_BYTES // job.problem.taps), _WORD), vector_bytes)
+        vector_bytes = min(max(power_of_two_below(_MOST_THREAD_BYTES // job.problem.taps), WORD_BYTES), vector_bytes)
     most = min(max(vector_bytes // job.cells.itemsize, 1), WIDEST_ACCESS // job.windows.itemsize)
     channels = math.gcd(job.channels, min(most, 4) if job.indices else most)
     rows = max(_side(height), 2) if _overlap(height) and not job.backward else _side(height)
@@ -152,13 +151,11 @@ def _across_channels(job: Job) -> Tile:
 def _chunk(job: Job) -> int:
     """The elements that one access of the cells can move, whatever the tile. Large planes fall in three classes."""
     chunk = job.cells.vector_width(WIDTH, PIXEL) if job.backward else row_alignment(job.cells)
-    if job.is_small or chunk * job.cells.itemsize == WIDEST_ACCESS:
-        return chunk
-    return min(chunk, _word_cells(job)) if chunk >= _word_cells(job) else 1
+    return chunk if job.is_small else alignment_class(chunk, job.cells.itemsize)
 
 
 def _word_cells(job: Job) -> int:
-    return max(_WORD // job.cells.itemsize, 1)
+    return word_cells(job.cells.itemsize)
 
 
 def _along_rows(job: Job) -> Tile:
@@ -174,7 +171,7 @@ def _along_rows(job: Job) -> Tile:
 
 
 def _is_narrow(job: Job) -> bool:
-    return job.axes[2].size * job.channels * job.cells.itemsize < _CACHE_LINE
+    return job.axes[2].size * job.channels * job.cells.itemsize < CACHE_LINE_BYTES
 
 
 def _repays_staging(job: Job) -> bool:
@@ -187,14 +184,14 @@ def _repays_staging(job: Job) -> bool:
     chunk_bytes = _chunk(job) * job.cells.itemsize
     unaligned, sliding = chunk_bytes < 8, width.stride == 1
     store_bytes = job.target.vector_width(WIDTH, PIXEL) * job.target.itemsize
-    if _is_wide(job) or chunk_bytes < _WORD:
+    if _is_wide(job) or chunk_bytes < WORD_BYTES:
         return True
     if sliding or job.backward:  # most of the traffic is stores, which no cache gathers into whole sectors
         odd_step = (width.stride * job.channels).bit_count() > 1
         return unaligned or store_bytes < chunk_bytes or odd_step or (sliding and _is_narrow(job))
     if unaligned:
         return _is_line(job) or _is_narrow(job)
-    return job.target.itemsize == 1 and store_bytes < _WORD
+    return job.target.itemsize == 1 and store_bytes < WORD_BYTES
 
 
 def _staged(job: Job) -> Tile:
@@ -207,14 +204,14 @@ def _staged(job: Job) -> Tile:
     wanted = 3 if _overlap(width) else 1
     if _is_line(job):
         wanted = max(min(_overlap(width), _LONGEST_SIDE - 4), ceil_div(_STAGED_THREAD_BYTES, step * job.cells.itemsize))
-    longest = _count(job, width) if job.has_fixed_size(width) else _LONGEST_SIDE
+    longest = length_in_windows(job, width) if job.has_fixed_size(width) else _LONGEST_SIDE
     columns = min(unit * (ceil_div(wanted, unit) | 1), longest)
     rows = _side(height, 1 if _is_wide(job) else 2)
-    if job.has_fixed_size(height) and _count(job, height) <= 1.25 * rows:
-        rows = _count(job, height)
+    if job.has_fixed_size(height) and length_in_windows(job, height) <= 1.25 * rows:
+        rows = length_in_windows(job, height)
     tile = Tile(_side(depth), rows, columns, channels)
     if not _is_line(job):
-        tile = _filled(job, tile, _STAGED_THREAD_BYTES * (1 if job.cells.itemsize >= _WORD else 2))
+        tile = _filled(job, tile, _STAGED_THREAD_BYTES * (1 if job.cells.itemsize >= WORD_BYTES else 2))
     return _with_staging(job, replace(tile, height=_evened(job, height, tile.height)))
 
 
@@ -233,7 +230,7 @@ def _with_staging(job: Job, tile: Tile) -> Tile:
 def _fits(job: Job, tile: Tile) -> bool:
     """Whether the tile's live values fit in registers, and its code in the time to compile."""
     # Narrow cells take more instructions each.
-    if unrolled(job, tile) > MOST_UNROLLED * (1 if job.cells.itemsize >= _WORD else 0.75):
+    if unrolled(job, tile) > MOST_UNROLLED * (1 if job.cells.itemsize >= WORD_BYTES else 0.75):
         return False
     if job.backward:
         return new_cells(job, tile) * job.state_words <= _LIVE_REGISTERS

@@ -6,15 +6,20 @@ from typing import NamedTuple
 
 from gpupool.cuda.plan.gpu import KIB, WARP
 from gpupool.cuda.plan.launch import (
-    RUN_TIME,
+    LARGEST_INT,
     Constants,
     Context,
     Launch,
     constants,
+    counted,
     divider,
     even_part,
     flatten,
+    known,
+    per_axis,
+    prefixed,
     require,
+    window_constants,
 )
 from gpupool.cuda.plan.pooling import tile as tiles
 from gpupool.cuda.plan.pooling.job import (
@@ -30,14 +35,16 @@ from gpupool.cuda.plan.pooling.job import (
     row_alignment,
 )
 from gpupool.cuda.plan.pooling.tile import Tile
+from gpupool.cuda.plan.size_classes import alignment_class
 from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
 _SHARED_BYTES = 48 * KIB  # so that a multiprocessor holds several blocks, and their phases overlap
-_SHARED_BYTES_OF_A_THREAD = 800
-_MOST_LATE_RESULTS = 96
+_SHARED_BYTES_OF_A_THREAD = 800  # beyond which too few threads are resident to keep the memory busy
+_MOST_LATE_RESULTS = 96  # that a thread keeps in registers until all its loads are done
 _MOST_CHECKED_READS = 256  # of narrow integers, whose bounds checks are slow to compile
 _NAMES = ("CELLS", "WINDOWS", "ARGMAX")
+_CELLS, _WINDOWS, _ARGMAX = range(3)  # positions in a job's arrays
 
 
 class _Box(NamedTuple):
@@ -57,7 +64,7 @@ class _Tiling:
     @property
     def counts(self) -> list[int]:
         """Tiles along each axis."""
-        lengths = [ceil_div(axis.size, axis.stride) if self.job.backward else axis.out for axis in self.job.axes]
+        lengths = [tiles.length_in_windows(self.job, axis) for axis in self.job.axes]
         return [ceil_div(length, side) for length, side in zip(lengths, self.tile.sides, strict=True)]
 
     @property
@@ -86,13 +93,13 @@ class _Tiling:
 
     def reached(self, position: int, scaled: bool = False) -> list[int]:
         """What a tile, or if `scaled` a box, touches along each axis of the array at `position` of the job's."""
-        reach = tiles.windows_reached if position else tiles.cells_reached
+        reach = tiles.cells_reached if position == _CELLS else tiles.windows_reached
         scales = self.box[1:] if scaled else (1, 1, 1)
         sides = zip(self.job.axes, self.tile.sides, scales, strict=True)
         return [max(reach(self.job, axis, side * scale), 0) for axis, side, scale in sides]
 
     def is_written(self, position: int) -> bool:
-        return (position == 0) == self.job.backward
+        return (position == _CELLS) == self.job.backward
 
     def is_staged(self, position: int) -> bool:
         staged = self.tile.stage_target if self.is_written(position) else self.tile.stage_source
@@ -101,7 +108,7 @@ class _Tiling:
     def chunk(self, position: int, view: View) -> int:
         """The elements of one access."""
         channels, whole = self.tile.channels, self.tile.channels == self.job.channels
-        step = self.tile.width * (1 if position else self.job.axes[2].stride)
+        step = self.tile.width * (self.job.axes[2].stride if position == _CELLS else 1)
         most = WIDEST_ACCESS // view.itemsize
         if self.is_written(position) and whole and view.is_dense(WIDTH, PIXEL):
             most, chunk = math.gcd(most, step * channels), view.vector_width(WIDTH, PIXEL)
@@ -113,10 +120,7 @@ class _Tiling:
             most = math.gcd(most, step * view.steps[WIDTH], 0 if whole else channels * view.steps[PIXEL])
             chunk = row_alignment(view)
         chunk = math.gcd(chunk, most)
-        if self.job.is_small or chunk == most:
-            return chunk
-        # Large planes share a few classes of alignment.
-        return min(chunk, 4 // view.itemsize) if chunk * view.itemsize >= 4 > view.itemsize else 1
+        return chunk if self.job.is_small else alignment_class(chunk, view.itemsize, most)
 
     def is_flat(self, position: int, view: View) -> bool:
         """Whether a box's part of the array is one run of whole rows."""
@@ -139,45 +143,41 @@ class _Tiling:
         runs = self.box.samples * slices * rows
         if self.is_flat(position, view):
             depth, height, width = view.shape[DEPTH:PIXEL]
-            runs, columns = (
-                1,
-                (((self.box.samples - 1) * depth + min(slices, depth) - 1) * height + min(rows, height)) * width,
-            )
-        return runs * ((columns * self.job.channels * view.itemsize + 30) // 16 + 1) * 16
+            whole_slices = (self.box.samples - 1) * depth + min(slices, depth) - 1
+            runs, columns = 1, (whole_slices * height + min(rows, height)) * width
+        # A run may start anywhere in a chunk, and has one more by which it may be shifted.
+        chunks = ceil_div(columns * self.job.channels * view.itemsize + WIDEST_ACCESS - 1, WIDEST_ACCESS) + 1
+        return runs * chunks * WIDEST_ACCESS
 
     @property
     def shared_parts(self) -> tuple[int, int]:
         """The room of the values, whose results overwrite their source, and then of the indices."""
-        return max(self.shared_bytes(0), self.shared_bytes(1)), self.shared_bytes(2)
+        return max(self.shared_bytes(_CELLS), self.shared_bytes(_WINDOWS)), self.shared_bytes(_ARGMAX)
 
     def array_constants(self, position: int) -> Constants:
         name, view = _NAMES[position], self.job.arrays[position] or self.job.windows
         chunk = self.chunk(position, view) if self.job.arrays[position] else 1
         ragged = not self.is_written(position) and not chunks_end_with_rows(view, chunk)
         fixed = self.job.is_small and view.is_dense(DEPTH, HEIGHT, WIDTH, PIXEL)
-        values = {
-            "STEP_D": view.steps[DEPTH] if fixed or self.job.axes[0] == Axis() else RUN_TIME,
-            "STEP_H": view.steps[HEIGHT] if fixed or self.job.axes[1] == Axis() else RUN_TIME,
-            "FLAT": self.is_staged(position) and self.is_flat(position, view),
-            "SHARED_AT": self.shared_parts[0] if position == 2 else 0,
-            "SHARED_BYTES": self.shared_bytes(position),
-        }
-        return pixel_constants(name, view, chunk, ragged) + constants(**{f"{name}_{k}": v for k, v in values.items()})
+        values = constants(
+            STEP_D=known(view.steps[DEPTH], fixed or self.job.axes[0] == Axis()),
+            STEP_H=known(view.steps[HEIGHT], fixed or self.job.axes[1] == Axis()),
+            FLAT=self.is_staged(position) and self.is_flat(position, view),
+            SHARED_AT=self.shared_parts[0] if position == _ARGMAX else 0,
+            SHARED_BYTES=self.shared_bytes(position),
+        )
+        return pixel_constants(name, view, chunk, ragged) + prefixed(name, values)
 
     def axis_constants(self, index: int) -> Constants:
         axis = self.job.axes[index]
-        values = {
-            "KERNEL": axis.kernel,
-            "STRIDE": axis.stride,
-            "DILATION": axis.dilation,
-            "BEFORE": axis.before,
-            "PADDED": self.is_padded(axis),
-            "SIZE": axis.size if self.job.has_fixed_size(axis) else RUN_TIME,
-            "OUT": axis.out if self.job.has_fixed_size(axis) else RUN_TIME,
-            "TILE": self.tile.sides[index],
-            "BOX": self.box[1 + index],
-        }
-        return constants(**{f"{key}_{'DHW'[index]}": value for key, value in values.items()})
+        return window_constants(axis) + constants(
+            BEFORE=axis.before,
+            PADDED=self.is_padded(axis),
+            SIZE=known(axis.size, self.job.has_fixed_size(axis)),
+            OUT=known(axis.out, self.job.has_fixed_size(axis)),
+            TILE=self.tile.sides[index],
+            BOX=self.box[1 + index],
+        )
 
 
 def require_regular(job: Job) -> None:
@@ -190,10 +190,11 @@ def _require_short_positions(tiling: _Tiling) -> None:
     """Flat indices are worked out as 32-bit distances from a tile's origin."""
     job = tiling.job
     _, height, width = job.problem.sizes
-    along = zip(job.axes, tiling.reached(0), (height * width, width, 1), strict=True)
+    along = zip(job.axes, tiling.reached(_CELLS), (height * width, width, 1), strict=True)
     furthest = sum((count - 1 + axis.before) * step for axis, count, step in along)
     require(
-        not job.indices or job.indices.itemsize == 1 or furthest < 2**31, "a tile's indices would not fit in 32 bits"
+        not job.indices or job.indices.itemsize == 1 or furthest <= LARGEST_INT,
+        "a tile's indices would not fit in 32 bits",
     )
 
 
@@ -216,7 +217,7 @@ def launch(job: Job, tile: Tile, context: Context) -> Launch:
     context.prefer(shared_bytes <= _SHARED_BYTES_OF_A_THREAD * threads, "too few threads would fit beside their cells")
     if not tile.is_staged:
         items *= job.channels // tile.channels
-    require(items + threads < 2**31 and samples < 2**31, "there are too many tiles")
+    require(max(items + threads, samples) <= LARGEST_INT, "there are too many tiles")
 
     name = "pool_backward" if job.backward else "pool"
     axes = [
@@ -252,12 +253,15 @@ def _constants(tiling: _Tiling, threads: int) -> Constants:
         LANE_GROUPS=job.channels // tile.channels // tiling.lanes,
         BOXED=tile.is_staged,
         BOX_N=tiling.box.samples,
-        PLANES=RUN_TIME if job.cells.shape[PLANES] > 1 else 1,
+        PLANES=known(1, job.cells.shape[PLANES] == 1),
     )
-    return sum((tiling.axis_constants(i) + tiling.array_constants(i) for i in range(3)), job.types + shared)
+    arrays = (constant for position in (_CELLS, _WINDOWS, _ARGMAX) for constant in tiling.array_constants(position))
+    return (*job.types, *shared, *per_axis(map(tiling.axis_constants, range(3))), *arrays)
 
 
 def _summary(tile: Tile) -> str:
     staged = [name for name, flag in (("input", tile.stage_source), ("result", tile.stage_target)) if flag]
     through = f", {' and '.join(staged)} through shared memory" if staged else ""
-    return f"{tile.depth}x{tile.height}x{tile.width} windows by {tile.channels} channels to a thread{through}"
+    return (
+        f"{tile.depth}x{tile.height}x{tile.width} windows by {counted(tile.channels, 'channel')} to a thread{through}"
+    )

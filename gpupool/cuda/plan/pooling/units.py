@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from gpupool.cuda.plan.launch import RUN_TIME, Constants, constants, divider, flatten, power_of_two_below
+from gpupool.cuda.plan.launch import Constants, constants, divider, flatten, known, power_of_two_below
 from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, pixel_constants, row_alignment
-from gpupool.cuda.plan.pooling.windows import pattern, window_constants, window_words
+from gpupool.cuda.plan.pooling.windows import pattern, pattern_constants, window_words
 from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
@@ -61,8 +61,8 @@ def unit_constants(job: Job, units: Units, groups: int) -> Constants:
     index_chunk = _pixel_chunk(job.indices, units.channels) if job.indices else 1
     odd_channels = units.channels * units.pixels // units.chunk
     return (
-        window_constants(job)
-        + constants(CHANNELS=units.channels, UNIT_PIXELS=units.pixels, GROUPS=RUN_TIME if groups > 1 else 1)
+        pattern_constants(job)
+        + constants(CHANNELS=units.channels, UNIT_PIXELS=units.pixels, GROUPS=known(1, groups == 1))
         + constants(SHIFTED=units.shifted, CHANNELS_INVERSE=pow(odd_channels, -1, units.pixels))
         + pixel_constants("CELLS", job.cells, units.chunk, units.shifted and not job.backward, aligned=True)
         + pixel_constants("WINDOWS", job.windows, _pixel_chunk(job.windows, units.channels))

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-from gpupool.cuda.plan.launch import RUN_TIME, Constants, constants, divider, flatten
+from gpupool.cuda.plan.launch import LARGEST_INT, Constants, constants, divider, flatten, known, per_axis
 from gpupool.cuda.plan.pooling.job import DEPTH, HEIGHT, PLANES, WIDTH, Job
 from gpupool.problem import Axis
-
-_LARGEST_DIVIDED = 2**31
 
 
 def pattern(axis: Axis) -> str:
@@ -46,17 +44,20 @@ def needs_long_offsets(job: Job) -> bool:
     shared = [2 * axis.bins.cells * (axis.bins.windows + 1) for axis in job.axes if axis.bins]
     extents = [2 * view.extent(DEPTH, HEIGHT, WIDTH) for view in job.arrays if view]
     counts = (2 * job.axes[0].size * height * width, job.problem.taps, abs(job.uniform_divisor))
-    return max(*along, *shared, *extents, *counts) >= _LARGEST_DIVIDED
+    return max(*along, *shared, *extents, *counts) > LARGEST_INT
 
 
-def window_constants(job: Job) -> Constants:
-    patterns = {f"PATTERN_{name}": f"Pattern::{pattern(axis)}" for name, axis in zip("DHW", job.axes, strict=True)}
-    return job.types + constants(
-        OFFSET="i64" if needs_long_offsets(job) else "i32",
-        UNIFORM_DIVISOR=job.uniform_divisor != 0,
-        COUNT_PADDING=job.problem.count_padding,
-        PLANES=RUN_TIME if job.cells.shape[PLANES] > 1 else 1,
-        **patterns,
+def pattern_constants(job: Job) -> Constants:
+    patterns = per_axis(constants(PATTERN=f"Pattern::{pattern(axis)}") for axis in job.axes)
+    return (
+        job.types
+        + patterns
+        + constants(
+            OFFSET="i64" if needs_long_offsets(job) else "i32",
+            UNIFORM_DIVISOR=job.uniform_divisor != 0,
+            COUNT_PADDING=job.problem.count_padding,
+            PLANES=known(1, job.cells.shape[PLANES] == 1),
+        )
     )
 
 

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpupool.cuda.plan.gpu import bank_clocks
-from gpupool.cuda.plan.launch import RUN_TIME, Constants, constants, enumerator, round_up
-from gpupool.cuda.plan.steps import C, H, N, W
+from gpupool.cuda.plan.gpu import SECTOR_BYTES, bank_clocks
+from gpupool.cuda.plan.launch import Constants, constants, known, prefixed, round_up
+from gpupool.cuda.plan.steps import C, H, N, W, border_constant
 from gpupool.problem import ceil_div
 from gpupool.views import WIDEST_ACCESS, View
-
-_SECTOR_BYTES = 32
 
 
 class Source(NamedTuple):
@@ -90,23 +88,19 @@ class Box:
         rows, channels = min(rows, source.height), min(channels, source.channels)
         if self.layout == "Pixels":
             pixels = images * rows * min(columns, source.width)
-            return pixels * (channels * source.itemsize + _SECTOR_BYTES // 2 * (channels < source.channels))
+            return pixels * (channels * source.itemsize + SECTOR_BYTES // 2 * (channels < source.channels))
         columns = min(columns * self.column_gap, source.width)
         runs = (channels if self.layout == "Planes" else 1) * (columns < source.width)
-        return images * rows * (channels * columns * source.itemsize + runs * _SECTOR_BYTES)
+        return images * rows * (channels * columns * source.itemsize + runs * SECTOR_BYTES)
 
     def constants(self, name: str, view: View, fixed: bool, asynchronous: bool, overhangs: Sequence[bool]) -> Constants:
         """What DEFINE_BOX reads. Unless the plane is `fixed`, all that depends on its size is left to run time.
 
         `overhangs` says whether some box sticks out of the array's channels, rows and columns.
         """
-
-        def known(value: int) -> int | str:
-            return value if fixed else RUN_TIME
-
         values = constants(
             LAYOUT=f"Layout::{self.layout}",
-            BORDER=f"Border::{enumerator(self.source.border)}",
+            BORDER=border_constant(self.source.border),
             UNIT=self.unit,
             ASYNCHRONOUS=asynchronous,
             CELLS=self.cells,
@@ -120,18 +114,18 @@ class Box:
             CHANNEL_PITCH=self.pitches.channels,
             ROW_PITCH=self.pitches.rows,
             CLUSTER_PITCH=self.pitches.columns,
-            IMAGE_STEP=known(view.steps[N]) if self.sides.images > 1 else RUN_TIME,
-            CHANNEL_STEP=view.steps[C] if self.source.channels_last else known(view.steps[C]),
-            ROW_STEP=known(view.steps[H]),
+            IMAGE_STEP=known(view.steps[N], fixed and self.sides.images > 1),
+            CHANNEL_STEP=known(view.steps[C], fixed or self.source.channels_last),
+            ROW_STEP=known(view.steps[H], fixed),
             COLUMN_STEP=1 if self.layout == "Rows" else view.steps[W],
-            HEIGHT=1 if view.shape[H] == 1 else known(view.shape[H]),
-            WIDTH=known(view.shape[W]),
+            HEIGHT=known(view.shape[H], fixed or view.shape[H] == 1),
+            WIDTH=known(view.shape[W], fixed),
             ALL_CHANNELS=self.source.channels,
             OVERHANGS_CHANNELS=overhangs[0],
             OVERHANGS_ROWS=overhangs[1],
             OVERHANGS_COLUMNS=overhangs[2],
         )
-        return tuple((f"{name}_{key}", value) for key, value in values)
+        return prefixed(name, values)
 
 
 @functools.lru_cache(4096)
@@ -169,7 +163,7 @@ def _layout_and_unit(source: Source, channels: Reach, columns: Reach) -> tuple[s
 
 
 def _odd_multiple(least: int, factor: int) -> int:
-    return int(ceil_div(least, factor) | 1) * factor
+    return (ceil_div(least, factor) | 1) * factor
 
 
 def _pitches(layout: str, sides: Sides, unit: int, reading: Reading) -> Sides:

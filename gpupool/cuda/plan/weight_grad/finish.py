@@ -3,13 +3,22 @@
 from dataclasses import replace
 
 from gpupool import dtypes
-from gpupool.cuda.plan.launch import Context, Launch, constants, divider, flatten, power_of_two_below, type_name
+from gpupool.cuda.plan.launch import (
+    Context,
+    Launch,
+    constants,
+    counted,
+    divider,
+    flatten,
+    power_of_two_below,
+    type_name,
+)
 from gpupool.dtypes import DType
 from gpupool.problem import ceil_div
 from gpupool.views import Order, View, memory_order
 
 _THREADS = 256
-_MOST_AXES = 7
+_MOST_AXES = 7  # as in weight_grad_finish.cu
 _MOST_WEIGHTS = 2**30  # of one launch, which counts them in 32 bits
 _SPLITS_OF_A_THREAD = 8
 _FEWEST_LANES = 8  # a sector of partial sums
@@ -51,7 +60,7 @@ def _add(partials: View, dw: View) -> list[Launch]:
             _THREADS,
             (partials, dw),
             flatten(dw.size, splits, partials.steps[0], _THREADS // lanes, len(axes), divider(lanes), words),
-            summary=f"adds {splits} partial sums a weight",
+            summary=f"adds {counted(splits, 'partial sum')} a weight",
         )
     ]
 

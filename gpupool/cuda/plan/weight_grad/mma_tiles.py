@@ -54,7 +54,7 @@ class Tile:
 
     @property
     def octets(self) -> int:
-        return int(ceil_div(self.warp_channels * self.taps_w, OCTET))
+        return ceil_div(self.warp_channels * self.taps_w, OCTET)
 
     @property
     def products(self) -> int:

@@ -13,38 +13,36 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from gpupool import dtypes
-from gpupool.cuda.plan.gpu import REGISTERS, WARP, Gpu
+from gpupool.cuda.plan.gpu import SCHEDULERS, THREAD_REGISTERS, WARP, Gpu
 from gpupool.cuda.plan.launch import (
     LARGEST_GRID,
-    SMALL_SIDE,
     Constants,
     Launch,
     Tile,
     constants,
+    counted,
     flatten,
+    per_axis,
     require,
-    round_up,
     type_name,
+    window_constants,
 )
+from gpupool.cuda.plan.rates import MEMORY_LATENCY
+from gpupool.cuda.plan.size_classes import NOMINAL_SIDE, SHORT_SIDE, SMALL_SIDE, alignment_class
 from gpupool.cuda.plan.steps import C, D, H, N, W, WeightGradientStep, lies_channels_last
 from gpupool.cuda.plan.weight_grad.box import Box, Reach, Reading, Sides, Source, box_of
 from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS, View
 
-MOST_REGISTERS = 255
-SCHEDULERS = 4  # of a multiprocessor
 # Times are in clocks of one multiprocessor.
-MEMORY_LATENCY = 1000
-L2_BYTES_A_CLOCK = 24
-LAUNCH_CLOCKS = 3000
+WAVE_CLOCKS = 3000  # to start a wave of blocks, and to store its sums
+_FETCHED_BYTES_A_CLOCK = 24  # from L2, by the threads' own copies
 
-_SHORT_SIDE = 32
-_NOMINAL_SIDE = 1024
 _NOMINAL_BATCH = 64
-_NOMINAL_POSITIONS = 2**14, 2**22
-_SMALL_BATCH = 8
-_LARGEST_INDEX = 2**30
-_LONGEST_TILE = 2**16
+_NOMINAL_POSITIONS = 2**14, 2**22  # the fewest and the most that a nominal batch holds
+_SMALL_BATCH = 8  # below which a tile keeps to one image
+_LARGEST_INDEX = 2**30  # which leaves 32 bits room for a last tile's overhang
+_LONGEST_TILE = 2**16  # a bound on any side of one
 _MOST_WARPS = 16  # more than hide the latency of arithmetic
 _MOST_STAGES = 4
 _MOST_COPIES = 80  # of a thread for one tile, which are unrolled
@@ -66,13 +64,9 @@ class Outline(NamedTuple):
     fixed: bool  # whether the plane's size is a constant
 
 
-def _is_pointwise(step: WeightGradientStep) -> bool:
-    return all(axis.is_identity for axis in step.problem.axes)
-
-
 def _merged(step: WeightGradientStep) -> WeightGradientStep:
     """A pointwise step with its positions along one axis, as far as they lie evenly in both arrays."""
-    if not _is_pointwise(step):
+    if not step.is_pointwise:
         return step
     x, dy = step.x, step.dy
     for axis in (H, D, N) if step.channels_last else (H, D):
@@ -98,14 +92,13 @@ def prepare(step: WeightGradientStep, gpu: Gpu) -> tuple[WeightGradientStep, Out
     require(dtypes.is_float(step.x.dtype) and summed.itemsize == max(step.x.itemsize, 4), "it sums in x's precision")
     fixed, batch = max(step.x.shape[H:]) <= SMALL_SIDE, step.x.shape[N]
     step = _merged(step)
-    fixed &= step.x.shape[N] == batch and not (step.channels_last and _is_pointwise(step))
+    fixed &= step.x.shape[N] == batch and not (step.channels_last and step.is_pointwise)
     lengths = [
         max(axis.reach + axis.before, _LONGEST_TILE * max(axis.stride, axis.dilation)) for axis in step.problem.axes
     ]
     require(max(*lengths, *step.x.shape, *step.dy.shape) < _LARGEST_INDEX, "an axis is too long for 32-bit indices")
     axes = step.problem.axes if fixed else tuple(map(_nominal, step.problem.axes))
-    border = step.problem.border if any(axis.is_padded for axis in step.problem.axes) else "zeros"
-    x = _source(step.x, step.channels_last, axes[1].size, axes[2].size, border)
+    x = _source(step.x, step.channels_last, axes[1].size, axes[2].size, step.border)
     dy = _source(step.dy, step.channels_last, axes[1].out, axes[2].out, "zeros")
     if not fixed:
         x, dy = _in_one_alignment_class(x, dy)
@@ -117,9 +110,9 @@ def prepare(step: WeightGradientStep, gpu: Gpu) -> tuple[WeightGradientStep, Out
 
 
 def _nominal(axis: Axis) -> Axis:
-    if axis.out <= _SHORT_SIDE:
+    if axis.out <= SHORT_SIDE:
         return axis
-    return replace(axis, size=_NOMINAL_SIDE * axis.stride, out=_NOMINAL_SIDE, after=0)
+    return replace(axis, size=NOMINAL_SIDE * axis.stride, out=NOMINAL_SIDE, after=0)
 
 
 def _source(view: View, channels_last: bool, height: int, width: int, border: str) -> Source:
@@ -136,7 +129,7 @@ def _in_one_alignment_class(*sources: Source) -> list[Source]:
     itemsize = sources[0].itemsize
     widest = WIDEST_ACCESS // itemsize
     unit = min((source.row_unit for source in sources if source.channel_unit < widest), default=widest)
-    unit = unit if unit == widest else min(unit, ceil_div(4, itemsize))
+    unit = alignment_class(unit, itemsize)
     return [source._replace(row_unit=unit if source.channel_unit < widest else 1) for source in sources]
 
 
@@ -212,24 +205,23 @@ class Stream:
         waiting = (box for box in (self.x, self.dy) if not self.is_asynchronous(box))
         held = sum(ceil_div(box.copies, self.work.copy_parts) * ceil_div(box.unit_bytes, 4) for box in waiting)
         mapped = ceil_div(self.x.sides.rows, self.x.lanes.rows) + ceil_div(self.x.sides.columns, self.x.lanes.columns)
-        return int(self.work.registers + held + 2 * mapped * (self.x.source.border != "zeros"))
+        return self.work.registers + held + 2 * mapped * (self.x.source.border != "zeros")
 
     @cached_property
     def warps(self) -> int:
-        return int(ceil_div(self.work.threads, WARP))
+        return ceil_div(self.work.threads, WARP)
 
     def shared_bytes(self, stages: int) -> int:
         return max(stages * (self.x.cells + self.dy.cells) * self.x.source.itemsize, self.work.least_shared_bytes)
 
     def _resident(self, stages: int) -> int:
-        by_registers = SCHEDULERS * (REGISTERS // SCHEDULERS // WARP // round_up(self.registers, 8))
-        by_size = self.outline.gpu.resident_blocks(self.warps * WARP, 1, self.shared_bytes(stages))
-        return min(min(by_registers, _MOST_WARPS) // self.warps, by_size)
+        fitting = self.outline.gpu.resident_blocks_of_warps(self.warps, self.registers, self.shared_bytes(stages))
+        return min(fitting, _MOST_WARPS // self.warps)
 
     @cached_property
     def blocks(self) -> int:
         """That a multiprocessor holds at once: none if the tile does not fit."""
-        return self._resident(2) if self.registers <= MOST_REGISTERS else 0
+        return self._resident(2) if self.registers <= THREAD_REGISTERS else 0
 
     @cached_property
     def stages(self) -> int:
@@ -241,11 +233,11 @@ class Stream:
         outline, part = self.outline, self.part
         wholes = outline.groups, part.bundle * outline.filters, part.bundle * outline.channels
         kernel = [axis.kernel for axis in outline.axes]
-        return int(kernel[0] * math.prod(map(ceil_div, (*wholes, *kernel[1:]), part)))
+        return kernel[0] * math.prod(map(ceil_div, (*wholes, *kernel[1:]), part))
 
     def tiles(self, batch: int, axes: tuple[Axis, ...]) -> int:
         images, _, rows, columns = self.dy.sides
-        return int(math.prod(map(ceil_div, (batch, *(axis.out for axis in axes)), (images, 1, rows, columns))))
+        return math.prod(map(ceil_div, (batch, *(axis.out for axis in axes)), (images, 1, rows, columns)))
 
     def round_clocks(self, resident: int) -> float:
         """For each of `resident` blocks to take one tile. The four limits overlap, but not perfectly."""
@@ -254,7 +246,7 @@ class Stream:
         copying = sum(box.copies * (_COPY_INSTRUCTIONS + 2 * (not self.is_asynchronous(box))) for box in boxes)
         issue = (work.issue_clocks + copying + _TILE_INSTRUCTIONS) * (ceil_div(warps, SCHEDULERS) + 0.4)
         banks = warps * (work.bank_clocks + sum(box.copies * max(box.unit_bytes // 2, 3) for box in boxes))
-        fetching = resident * sum(box.fetched_bytes for box in boxes) / L2_BYTES_A_CLOCK
+        fetching = resident * sum(box.fetched_bytes for box in boxes) / _FETCHED_BYTES_A_CLOCK
         latency = MEMORY_LATENCY * (0.7 * work.copy_parts + 0.5 if waits else 1.5 / (self.stages - 1))
         return float((issue**3 + banks**3 + fetching**3 + latency**3) ** (1 / 3))
 
@@ -263,15 +255,15 @@ class Stream:
         outline, tiles = self.outline, self.tiles(batch, axes)
         processors = outline.gpu.multiprocessors
         weights = outline.groups * outline.filters * outline.channels * math.prod(axis.kernel for axis in axes)
-        split_clocks = 2 * weights * max(outline.x.itemsize, 4) / (processors * L2_BYTES_A_CLOCK)
+        split_clocks = 2 * weights * max(outline.x.itemsize, 4) / (processors * _FETCHED_BYTES_A_CLOCK)
         rounds = {self.blocks: self.round_clocks(self.blocks)}
 
         def clocks(splits: int) -> float:
             blocks = ceil_div(self.parts * splits, processors)
             resident = min(blocks, self.blocks)
             rounds[resident] = rounds.get(resident) or self.round_clocks(resident)
-            wave = (ceil_div(tiles, splits) + _FILLING_TILES) * rounds[resident] + LAUNCH_CLOCKS
-            return float(ceil_div(blocks, self.blocks) * wave + splits * split_clocks)
+            wave = (ceil_div(tiles, splits) + _FILLING_TILES) * rounds[resident] + WAVE_CLOCKS
+            return ceil_div(blocks, self.blocks) * wave + splits * split_clocks
 
         slots, fewest = processors * self.blocks, ceil_div(tiles, self.work.tiles_a_sum)
         waves = ceil_div(self.parts * fewest, slots)
@@ -299,12 +291,13 @@ class Stream:
             (step.x, step.dy, partials),
             flatten(step.x.shape[N], tiles, splits, arrays, partials.steps),
             self.shared_bytes(self.stages),
-            f"{self.part.filters} filters x {self.part.channels} channels x {self.part.taps_h}x{self.part.taps_w} taps "
-            f"a block, {summary}; tiles of {images}x{rows}x{columns} in {self.stages} stages and {splits} splits",
+            f"{counted(self.part.filters, 'filter')} x {counted(self.part.channels, 'channel')} x "
+            f"{self.part.taps_h}x{self.part.taps_w} taps a block, {summary}; "
+            f"tiles of {images}x{rows}x{columns} in {self.stages} stages and {counted(splits, 'split')}",
         )
 
     def _constants(self, step: WeightGradientStep) -> Constants:
-        outline, part, depth = self.outline, self.part, step.problem.axes[0]
+        outline, part = self.outline, self.part
         values = constants(
             INPUT=type_name(step.x.dtype),
             THREADS=self.work.threads,
@@ -317,11 +310,9 @@ class Stream:
             BUNDLE=part.bundle,
             TAPS_H=part.taps_h,
             TAPS_W=part.taps_w,
-            VOLUME=not (depth.is_identity and depth.size == 1),
+            VOLUME=step.has_depth,
         )
-        for letter, axis in zip("DHW", step.problem.axes, strict=True):
-            window = {"KERNEL": axis.kernel, "STRIDE": axis.stride, "DILATION": axis.dilation, "BEFORE": axis.before}
-            values += tuple((f"{key}_{letter}", value) for key, value in window.items())
+        values += per_axis(window_constants(axis) + constants(BEFORE=axis.before) for axis in step.problem.axes)
         values += self._box_constants("X", self.x, step.x, outline.channels)
         return values + self._box_constants("DY", self.dy, step.dy, outline.filters)
 

@@ -7,7 +7,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from gpupool.cuda.plan.gpu import WARP
-from gpupool.cuda.plan.launch import Context, Declined, Launch, constants, even_part, power_of_two_below, require
+from gpupool.cuda.plan.launch import (
+    Context,
+    Launch,
+    constants,
+    counted,
+    even_part,
+    power_of_two_above,
+    power_of_two_below,
+    require,
+    required,
+)
 from gpupool.cuda.plan.steps import N, WeightGradientStep
 from gpupool.cuda.plan.weight_grad.box import Box, Reading, Sides, Source
 from gpupool.cuda.plan.weight_grad.finish import partial_sums
@@ -80,10 +90,7 @@ class Tile:
 
 def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
     step, outline = prepare(step, context.gpu)
-    chosen = best_tile(outline)
-    if not chosen:
-        raise Declined("no tile fits")
-    tile = context.tile(chosen)
+    tile = context.tile(required(best_tile(outline), "no tile fits"))
     stream = stream_of(outline, tile)
     require(stream.blocks, "the tile does not fit")
     _, splits = stream.schedule(step.x.shape[N], step.problem.axes)
@@ -100,7 +107,7 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
         DY_READ=dy_reading.vector,
     )
     patch = tile.patch_rows, tile.patch_columns
-    summary = f"{tile.sums} sums and {patch[0]}x{patch[1]} positions a thread"
+    summary = f"{counted(tile.sums, 'sum')} and {patch[0]}x{patch[1]} positions a thread"
     return [stream.launch("weight_grad_direct", own, step, partials, patch, summary), *finish]
 
 
@@ -108,7 +115,7 @@ def _readings(outline: Outline, tile: Tile) -> tuple[Reading, Reading]:
     def reading(source: Source, columns: int, lanes: int) -> Reading:
         vector = 1 if source.channels_last else math.gcd(columns, WIDEST_ACCESS // source.itemsize)
         # A warp that stays within one pixel needs no gap.
-        return Reading(vector, vector, power_of_two_below(2 * lanes - 1) * (tile.owners < WARP), columns)
+        return Reading(vector, vector, power_of_two_above(lanes) * (tile.owners < WARP), columns)
 
     stride = outline.axes[2].stride // column_gap(outline, tile.taps_w)
     return (
@@ -167,9 +174,8 @@ def _bank_clocks(outline: Outline, tile: Tile, x: Box, dy: Box) -> int:
         x_offsets.append(x.offset(image, channel, row * x_rows, column * x_reading.cluster))
         dy_offsets.append(dy.offset(image, filter_lane, row * tile.patch_rows, column * tile.patch_columns))
     (x_reads, dy_reads), _ = _reads(outline, tile)
-    return x_reads * x.bank_clocks(x_offsets, x_reading.vector) + dy_reads * dy.bank_clocks(
-        dy_offsets, dy_reading.vector
-    )
+    x_clocks, dy_clocks = x.bank_clocks(x_offsets, x_reading.vector), dy.bank_clocks(dy_offsets, dy_reading.vector)
+    return x_reads * x_clocks + dy_reads * dy_clocks
 
 
 def stream_of(outline: Outline, tile: Tile) -> Stream:
@@ -234,7 +240,7 @@ def _plane_clocks(outline: Outline, tile: Tile) -> float:
     """A first guess at a patch's worth, from the instructions and reads that cover a plane."""
     _, height, width = outline.axes
     patches = ceil_div(height.out, tile.patch_rows) * ceil_div(width.out, tile.patch_columns)
-    return float(patches * (_issue_clocks(outline, tile) + 2 * sum(_reads(outline, tile)[0])))
+    return patches * (_issue_clocks(outline, tile) + 2 * sum(_reads(outline, tile)[0]))
 
 
 def _own_weights(outline: Outline) -> Iterator[Tile]:

@@ -1,6 +1,7 @@
 """The weight-gradient kernel that takes everything."""
 
-from gpupool.cuda.plan.launch import Context, Launch, constants, flatten, power_of_two_below, type_name
+from gpupool.cuda.plan.gpu import WARP
+from gpupool.cuda.plan.launch import Context, Launch, constants, counted, flatten, power_of_two_below, type_name
 from gpupool.cuda.plan.steps import N, WeightGradientStep
 from gpupool.cuda.plan.weight_grad.finish import partial_sums
 from gpupool.problem import BORDERS, ceil_div
@@ -16,7 +17,7 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
     positions, width = step.terms // weights, problem.outs[-1]
     # Threads that share a weight: enough to fill the GPU, if there is work for them.
     sharing = max(min(ceil_div(gpu.multiprocessors * gpu.resident_threads, weights), positions // _FEWEST_TERMS), 1)
-    neighbours = min(power_of_two_below(weights), 32) if step.channels_last else 1
+    neighbours = min(power_of_two_below(weights), WARP) if step.channels_last else 1
     slices = min(power_of_two_below(sharing), _THREADS // neighbours)
     lanes, splits = _THREADS // slices, sharing // slices
     rows = positions // width
@@ -37,6 +38,6 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
             (step.x.steps, step.dy.steps, partials.steps),
             (lanes, columns, run_terms, splits),
         ),
-        summary=f"{slices * splits} threads a weight",
+        summary=f"{counted(slices * splits, 'thread')} a weight",
     )
     return [sums, *finish]

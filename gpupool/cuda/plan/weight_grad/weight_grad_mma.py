@@ -2,21 +2,20 @@
 
 from dataclasses import dataclass, replace
 
-from gpupool import dtypes
 from gpupool.cuda.plan import transform
-from gpupool.cuda.plan.launch import Context, Declined, Launch, constants, require
+from gpupool.cuda.plan.launch import Context, Launch, constants, require, required
 from gpupool.cuda.plan.steps import N, WeightGradientStep
-from gpupool.cuda.plan.tensor_cores import BF16, EXACT, F16, TF32, Math
+from gpupool.cuda.plan.tensor_cores import Math, math_for
 from gpupool.cuda.plan.weight_grad import weight_grad_direct
 from gpupool.cuda.plan.weight_grad.finish import partial_sums
 from gpupool.cuda.plan.weight_grad.mma_tiles import OCTET, Tile, best_tile, stream_of
-from gpupool.cuda.plan.weight_grad.stream import LAUNCH_CLOCKS, Stream, prepare
+from gpupool.cuda.plan.weight_grad.stream import WAVE_CLOCKS, Stream, prepare
 from gpupool.views import CHANNELS_LAST
 
 _SMALLEST_GROUP = 4  # filters times channels
 _DENSE_GROUP = 256  # from which the CUDA cores have no chance
-_MEMORY_BYTES_A_CLOCK = 11  # of a multiprocessor, in a transposing copy
-_CLEAR_GAIN = 0.8
+_TRANSPOSED_BYTES_A_CLOCK = 11  # of a multiprocessor, in a transposing copy
+_CLEAR_GAIN = 0.8  # the share of the time that a repacked layer must beat, to be worth its scratch
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,7 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
     require(step.x.itemsize <= 4, "it does not sum in float64")
     group = step.group_filters * step.group_channels
     context.prefer(group >= _SMALLEST_GROUP and step.group_filters > 1, "a group has too few filters and channels")
-    halves = BF16 if dtypes.is_bfloat16(step.x.dtype) else F16
-    how = halves if step.x.itemsize == 2 else TF32 if step.problem.tf32 else EXACT
+    how = math_for(step.x.dtype, step.problem.tf32)
     choice = _choose(step, context, how)
     context.prefer(group >= _DENSE_GROUP or _beats_cuda_cores(choice.stream), "the CUDA cores are faster")
     copies, choice = _repacked_if_faster(step, choice, context, how)
@@ -43,10 +41,7 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
 
 def _choose(step: WeightGradientStep, context: Context, how: Math) -> _Choice:
     step, outline = prepare(step, context.gpu)
-    chosen = best_tile(outline, how)
-    if not chosen:
-        raise Declined("no tile fits")
-    tile = context.tile(chosen)
+    tile = context.tile(required(best_tile(outline, how), "no tile fits"))
     stream = stream_of(outline, how, tile)
     require(stream.blocks, "the tile does not fit")
     return _Choice(step, tile, stream, *stream.schedule(step.x.shape[N], step.problem.axes))
@@ -69,7 +64,7 @@ def _repacked_if_faster(
     packed = {name: context.scratch(getattr(step, name).shape, step.x.dtype, CHANNELS_LAST) for name in names}
     other = _choose(replace(step, x=packed.get("x", step.x), dy=packed.get("dy", step.dy)), context, how)
     moved = 2 * sum(view.nbytes for view in packed.values())
-    copying = moved / (context.gpu.multiprocessors * _MEMORY_BYTES_A_CLOCK) + len(packed) * LAUNCH_CLOCKS
+    copying = moved / (context.gpu.multiprocessors * _TRANSPOSED_BYTES_A_CLOCK) + len(packed) * WAVE_CLOCKS
     if other.clocks + copying > _CLEAR_GAIN * choice.clocks:
         return [], choice
     return [launch for name, view in packed.items() for launch in transform.plan(getattr(step, name), view)], other

@@ -8,8 +8,9 @@ from gpupool.cuda.plan import copy_engine
 from gpupool.cuda.plan.copy_engine import LARGEST_COUNT, ROW_BYTES, ROW_CELLS, THREADS
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Context, Launch, constants, divider, flatten, require
+from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK
 from gpupool.cuda.plan.steps import WeightGradientStep
-from gpupool.cuda.plan.tensor_cores import BF16, F16, L2_BYTES_A_CYCLE, UNIT_BYTES
+from gpupool.cuda.plan.tensor_cores import BF16, F16, UNIT_BYTES
 from gpupool.cuda.plan.weight_grad.finish import partial_sums
 from gpupool.cuda.plan.weight_grad.mma_tiles import LONGEST_SUM
 from gpupool.problem import ceil_div
@@ -124,6 +125,6 @@ def _cycles(tile: Tile, blocks: int, positions: int, gpu: Gpu) -> float:
     """Nothing hides a block's first stage or its stores, and the finishing pass reads those again."""
     steps = ceil_div(positions, _STEP_POSITIONS * tile.splits)
     multiplying = steps * copy_engine.stage_cycles(tile.filters, tile.columns, blocks, gpu)
-    moving = 4 * tile.filters * tile.columns / L2_BYTES_A_CYCLE
+    moving = 4 * tile.filters * tile.columns / L2_BYTES_A_CLOCK
     waves = ceil_div(blocks, gpu.multiprocessors)
     return float(waves * (_BLOCK_CYCLES + multiplying + moving) + 2 * moving * blocks / gpu.multiprocessors)

@@ -1,24 +1,17 @@
-"""A step as conv_mma.cu sees it, and the little of it that may decide the tile."""
+"""A step as conv_mma.cu and conv_wgmma.cu see it, and the little of it that may decide the tile."""
 
 import math
 from dataclasses import dataclass, replace
 
-from gpupool.cuda.plan.launch import power_of_two_below, require
-from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
+from gpupool.cuda.plan.launch import Constants, constants, known, power_of_two_above, power_of_two_below, require
+from gpupool.cuda.plan.size_classes import NOMINAL_SIDE, SHORT_SIDE, SMALL_SIDE, alignment_class
+from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W, are_plain
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES, Math
-from gpupool.problem import Axes, Axis
+from gpupool.problem import Axis
 from gpupool.views import View
 
-SMALL_SIDE = 256  # up to which a plane's sizes are constants
-LARGEST_SIZE = 2**30  # the kernel counts rows, columns and images in 32 bits
-_PHOTOGRAPH_SIDE = 1024  # that stands for the sides of every larger plane
-_LONG = 2**20  # and for every longer signal or batch
-
-
-def pool_axes(step: ConvStep) -> Axes:
-    """With no pool, each sum is a window of its own."""
-    pool = step.problem.pool
-    return pool.axes if pool else tuple(Axis(axis.out, axis.out) for axis in step.problem.axes)
+_LARGEST_SIZE = 2**30  # the kernels count rows, columns and images in 32 bits
+_LONG = 2**20  # what every longer signal or batch counts as
 
 
 def simplified(step: ConvStep) -> tuple[ConvStep, bool]:
@@ -28,12 +21,12 @@ def simplified(step: ConvStep) -> tuple[ConvStep, bool]:
         step = replace(step, x=step.x[forwards, backwards], weight=step.weight[forwards, forwards, backwards])
     _, height, width = step.problem.axes
     is_small = max(height.size, width.size) <= SMALL_SIDE
-    if step.problem.pool or not all(axis.is_identity for axis in step.problem.axes):
+    if step.problem.pool or not step.is_pointwise:
         return step, is_small
     # A 1x1 window does not care where a pixel is, so rows that follow each other in memory are one long row.
     for first in (N, D):
         x, y = _as_one_row(step.x, first), _as_one_row(step.y, first)
-        if x and y and x.shape[W] * x.shape[C] < LARGEST_SIZE and (first == D or step.channels_last):
+        if x and y and x.shape[W] * x.shape[C] < _LARGEST_SIZE and (first == D or step.channels_last):
             problem = replace(step.problem, axes=(Axis(), Axis(), Axis(x.shape[W], x.shape[W])))
             return replace(step, problem=problem, x=x, y=y), is_small and first == D and step.x.shape[D] == 1
     return step, is_small
@@ -107,15 +100,15 @@ class Shape:
 
 
 def shape_of(step: ConvStep, how: Math, is_known: bool) -> Shape:
-    x, y, axes, pools = step.x, step.y, step.problem.axes, pool_axes(step)
+    x, y, axes, pools = step.x, step.y, step.problem.axes, step.pool_axes
     require(pools[0].is_identity, "it fuses no pool along the depth")
-    require(not any(axis.bins or axis.dilation > 1 for axis in pools), "it fuses no dilated or adaptive pool")
+    require(are_plain(pools), "it fuses no dilated or adaptive pool")
     reaches = [
-        axis.before + axis.size + axis.after + axis.reach + (pool.before + _PHOTOGRAPH_SIDE) * axis.stride
+        axis.before + axis.size + axis.after + axis.reach + (pool.before + NOMINAL_SIDE) * axis.stride
         for axis, pool in zip(axes, pools, strict=True)
     ]
     counts = (*reaches, reaches[-1] * min(step.group_channels, UNIT_BYTES), x.shape[N], y.shape[C])
-    require(max(counts) < LARGEST_SIZE, "rows, columns and images are counted in 32 bits")
+    require(max(counts) < _LARGEST_SIZE, "rows, columns and images are counted in 32 bits")
 
     converts = x.dtype != y.dtype
     input_last = x.shape[C] == 1 or step.channels_last
@@ -124,7 +117,7 @@ def shape_of(step: ConvStep, how: Math, is_known: bool) -> Shape:
     pixel_piece = math.gcd(x.vector_width(C), step.group_channels) if input_last else 1
     store_width = math.gcd(y.vector_width(C), step.group_filters) if output_last else y.vector_width(W)
     if not is_known:  # fewer classes of alignment
-        row_piece = row_piece if row_piece == how.unit else min(row_piece, 2 if how.itemsize == 2 else 1)
+        row_piece = alignment_class(row_piece, how.itemsize)
         store_width = store_width if output_last or store_width * how.itemsize >= 8 else 1
     results = _nominal_results(pools[1].out, pools[2].out) if not is_known else (pools[1].out, pools[2].out)
     rows, columns = (
@@ -132,34 +125,64 @@ def shape_of(step: ConvStep, how: Math, is_known: bool) -> Shape:
         for axis, pool, count in zip(axes[1:], pools[1:], results, strict=True)
     )
     return Shape(
-        how,
-        step.group_channels,
-        step.group_filters,
-        step.groups,
-        min(power_of_two_below(x.shape[N]), _LONG),
-        power_of_two_below(axes[0].out),
-        axes[0].kernel,
-        rows,
-        columns,
-        axes[2].before + pools[2].before * axes[2].stride,
-        is_known,
-        input_last,
-        output_last,
-        converts,
-        1 if converts else row_piece,
-        1 if converts else pixel_piece,
-        store_width,
+        math=how,
+        channels=step.group_channels,
+        filters=step.group_filters,
+        groups=step.groups,
+        batch=min(power_of_two_below(x.shape[N]), _LONG),
+        depth=power_of_two_below(axes[0].out),
+        depth_taps=axes[0].kernel,
+        rows=rows,
+        columns=columns,
+        lead=axes[2].before + pools[2].before * axes[2].stride,
+        is_known=is_known,
+        input_last=input_last,
+        output_last=output_last,
+        converts=converts,
+        row_piece=1 if converts else row_piece,
+        pixel_piece=1 if converts else pixel_piece,
+        store_width=store_width,
     )
 
 
 def _nominal_results(height: int, width: int) -> tuple[int, int]:
-    if min(height, width) >= 32:
-        return _PHOTOGRAPH_SIDE, _PHOTOGRAPH_SIDE
+    if min(height, width) >= SHORT_SIDE:
+        return NOMINAL_SIDE, NOMINAL_SIDE
     return _nominal_side(height), _nominal_side(width)
 
 
 def _nominal_side(size: int) -> int:
     """A power of two for a short side, and of four for a long one."""
-    if size < 32:
-        return power_of_two_below(2 * size - 1)
+    if size < SHORT_SIDE:
+        return power_of_two_above(size)
     return min(1 << (size.bit_length() - 1) // 2 * 2, _LONG)
+
+
+def plane_constants(step: ConvStep, knows_rows: bool, knows_columns: bool) -> Constants:
+    """The sizes and steps within a plane, as far as the kernel may depend on them, and the pool's window."""
+    _, height, width = step.problem.axes
+    _, pool_height, pool_width = step.pool_axes
+    return constants(
+        CHANNELS=step.group_channels,
+        FILTERS=step.group_filters,
+        CHANNELS_LAST=step.channels_last,
+        HAS_DEPTH=step.has_depth,
+        PAD_TOP=known(height.before, knows_rows),
+        PAD_LEFT=width.before,
+        HEIGHT=known(height.size, knows_rows),
+        WIDTH=known(width.size, knows_columns),
+        SUM_HEIGHT=known(height.out, knows_rows),
+        SUM_WIDTH=known(width.out, knows_columns),
+        RESULT_HEIGHT=known(pool_height.out, knows_rows),
+        RESULT_WIDTH=known(pool_width.out, knows_columns),
+        X_STEP_H=known(step.x.steps[H], knows_rows),
+        X_STEP_W=step.x.steps[W],
+        Y_STEP_H=known(step.y.steps[H], knows_rows),
+        Y_STEP_W=step.y.steps[W],
+        POOL_H=pool_height.kernel,
+        POOL_W=pool_width.kernel,
+        POOL_STRIDE_H=pool_height.stride,
+        POOL_TOP=pool_height.before,
+        POOL_LEFT=pool_width.before,
+        POOL_IS_PADDED=any(axis.is_padded for axis in step.pool_axes),
+    )

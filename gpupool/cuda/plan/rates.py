@@ -1,0 +1,6 @@
+"""How long things take on one multiprocessor of an H100. The planners' estimates only have to rank tiles."""
+
+MEMORY_BYTES_A_CLOCK = 13  # its share of the device's memory
+L2_BYTES_A_CLOCK = 36  # at best, while every multiprocessor is asking
+MEMORY_LATENCY = 1000  # in clocks
+LAUNCH_CLOCKS = 4000  # what one more launch adds to a call
