@@ -13,8 +13,8 @@ import gpupool.cuda
 from gpupool.cuda import compiler, device, tensor_maps
 from gpupool.cuda.plan.gpu import H100
 from tests.emulator import fake_cupy, machine, toolchain
-from tests.emulator.native import ALL_ORDERS, FORWARD, REVERSE, SHUFFLED, KernelError
 from tests.emulator.driver import Driver
+from tests.emulator.native import ALL_ORDERS, FORWARD, REVERSE, SHUFFLED, KernelError
 
 __all__ = ["ALL_ORDERS", "FORWARD", "REVERSE", "SHUFFLED", "SMALL_H100", "KernelError", "emulated", "load_kernel"]
 
