@@ -38,8 +38,7 @@ struct Terms {
 
 DEVICE Terms::State sum_share(const INPUT* x, const OUTPUT* weight, const Sizes& sizes, Place at, u32 worker) {
   const auto cell = [&](int along, i64 window, i64 tap) {
-    const Axis& axis = sizes.axes[along];
-    return border_cell(Border(sizes.border), window * axis.stride - axis.before + tap * axis.dilation, axis.size);
+    return cell_of_tap(sizes.axes[along], Border(sizes.border), window, tap);
   };
   const u32 first_k = take_digit(worker, sizes.workers[3]);
   const u32 first_j = take_digit(worker, sizes.workers[2]);

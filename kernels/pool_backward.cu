@@ -1,9 +1,9 @@
 // The gradient of pooling with windows that fit in registers. A thread owns a tile of cells, and each window that
 // overlaps the tile gives to them in row-major order: a gather, so the same bits on every run.
+#include "pool/indices.cuh"
 #include "pool/operand.cuh"
 
 using Sum = VALUE;
-using Index = Either<INDICES == Indices::Tap, u8, i64>;
 using Gradient = TILE_OPERAND(INPUT, WINDOWS, true);
 using Argmax = TILE_OPERAND(Index, ARGMAX, true);
 using Result = TILE_OPERAND(OUTPUT, CELLS, false);
@@ -85,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
   Cells sums = {};
   UNROLLED_FOR(i, Gradient::D::COUNT)
     UNROLLED_FOR(j, Gradient::H::COUNT) {
-      if constexpr (INDICES == Indices::None) {
+      if constexpr (!LOCATED) {
         give_to_all(sums, dy, dx.bounds, sizes, Depth::FIRST_WINDOW + i, Height::FIRST_WINDOW + j);
       } else {
         give_to_extremes(sums, dy, argmax, flat, Depth::FIRST_WINDOW + i, Height::FIRST_WINDOW + j);

@@ -1,8 +1,6 @@
 // The gradient of pooling with run-time sizes and strides. Each cell gathers from its windows, in a fixed order.
+#include "pool/indices.cuh"
 #include "common/geometry.cuh"
-#include "common/reducer.cuh"
-
-using Index = Either<INDICES == Indices::Tap, u8, i64>;
 
 struct Sizes {
   i64 cells, channels, channels_last, count_padding, divisor;
@@ -36,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       for_each_window(width, at.w, [&](i64 w, i64 tap_w) {
         const Place window = {at.n, at.c, d, h, w};
         const i64 position = INDICES == Indices::Tap ? (tap_d * height.kernel + tap_h) * width.kernel + tap_w : flat;
-        if (INDICES != Indices::None && indices[sizes.indices.offset(window)] != position) return;
+        if (LOCATED && indices[sizes.indices.offset(window)] != position) return;
         VALUE share = convert<VALUE>(dy[sizes.dy.offset(window)]);
         if (KIND == Reduction::Avg) {
           share /=

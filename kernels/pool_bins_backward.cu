@@ -1,9 +1,9 @@
 // The gradient of pooling with large or uneven windows that overlap little. A thread owns one unit of a row of cells,
 // and gathers from the few windows that reach it, in row-major order.
+#include "pool/indices.cuh"
 #include "pool/units.cuh"
 
 using Sum = VALUE;
-using Index = Either<INDICES == Indices::Tap, u8, i64>;
 using Gradient = PIXELS_OF(INPUT, WINDOWS);
 using Argmax = PIXELS_OF(Index, ARGMAX);
 using Result = PIXELS_OF(OUTPUT, CELLS);
@@ -33,8 +33,7 @@ DEVICE Unit gather(const INPUT* dy, const Index* indices, UnitPlace at, const Si
         const Window window = {run_d, run_h, axes.w.window(w)};
         auto gradient = read_window<Gradient, Sum>(dy, sizes.windows, at, d, h, w);
         Several<Offset, CHANNELS> winner = {};
-        if constexpr (INDICES != Indices::None)
-          winner = read_window<Argmax, Offset>(indices, sizes.indices, at, d, h, w);
+        if constexpr (LOCATED) winner = read_window<Argmax, Offset>(indices, sizes.indices, at, d, h, w);
         if constexpr (KIND == Reduction::Avg) {
           UNROLLED_FOR(c, CHANNELS) gradient[c] = quotient<OUTPUT>(gradient[c], Sum(window.divisor(axes)));
         }
@@ -42,7 +41,7 @@ DEVICE Unit gather(const INPUT* dy, const Index* indices, UnitPlace at, const Si
           const Offset rank = axes.w.rank_in(window.w, at.w + j), index = window.index_of(axes, rank_d, rank_h, rank);
           const bool held = axes.w.SINGLE || is_below(rank, window.w.count);
           UNROLLED_FOR(c, CHANNELS) {
-            if (held && (INDICES == Indices::None || winner[c] == index)) sums[j][c] += gradient[c];
+            if (held && (!LOCATED || winner[c] == index)) sums[j][c] += gradient[c];
           }
         }
       }

@@ -2,13 +2,12 @@
 //
 // A team of threads shares each window. Where that would still leave the GPU idle, as on one huge plane, several
 // blocks split the window, and a second launch merges their states in a fixed order.
+#include "pool/indices.cuh"
 #include "common/geometry.cuh"
-#include "common/reducer.cuh"
 #include "common/team.cuh"
 
-using Reduce = Reducer<KIND, VALUE, OMIT, INDICES != Indices::None, i64>;
+using Reduce = Reducer<KIND, VALUE, OMIT, LOCATED, i64>;
 using State = Reduce::State;
-using Index = Either<INDICES == Indices::Tap, u8, i64>;
 static_assert(sizeof(State) <= STATE_BYTES);
 
 struct Sizes {
@@ -55,7 +54,7 @@ template <class Merged>
 DEVICE void store(OUTPUT* y, Index* indices, const Sizes& sizes, const Window& window, Merged state) {
   const i64 divisor = divisor_of(window.d, window.h, window.w, sizes.count_padding, sizes.divisor);
   y[sizes.y.offset(window.at)] = convert<OUTPUT>(pooled_value<KIND, OMIT, OUTPUT, Reduce>(state, divisor));
-  if constexpr (INDICES != Indices::None) indices[sizes.indices.offset(window.at)] = Index(state.at);
+  if constexpr (LOCATED) indices[sizes.indices.offset(window.at)] = Index(state.at);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -3,10 +3,10 @@
 // Windows in one column hold the same columns of cells, so those of them whose extremes lie in one row agree on the
 // cell. Their gradients are first summed for each row, and these sums are then added to their cells. Each sum belongs
 // to one thread and grows in a fixed order.
+#include "pool/indices.cuh"
 #include "pool/strips.cuh"
 
 using Sum = VALUE;
-using Index = Either<INDICES == Indices::Tap, u8, i64>;
 constexpr int TOGETHER = 8;  // windows whose loads are in flight
 
 // What one column of windows gives to one row of the strip.
@@ -60,7 +60,7 @@ DEVICE void sum_segment(Sum* sums, const Gift* gifts, int column, Offset first_w
   const int last = axis.last_window(min(strip.w + column + SEGMENT, axis.size()) - 1) - first_window;
   _Pragma("unroll 4") for (int j = axis.first_window(strip.w + column) - first_window; j <= last; ++j) {
     const Gift gift = gifts[j * LANES];
-    if (u32(gift.column - column) < SEGMENT) sums[(gift.column - column) * LANES] += gift.sum;
+    if (is_below(gift.column - column, SEGMENT)) sums[(gift.column - column) * LANES] += gift.sum;
   }
 }
 

@@ -29,20 +29,16 @@ DEVICE Weight weight_of(u64 index, const Sizes& sizes) {
   return at;
 }
 
-DEVICE i64 cell_under(const Axis& axis, i64 window, i64 tap, i64 border) {
-  return border_cell(Border(border), window * axis.stride + tap * axis.dilation - axis.before, axis.size);
-}
-
 DEVICE SUM sum_of_run(const INPUT* x, const INPUT* dy, const Sizes& sizes, const Weight& weight, Place start) {
-  const i64 d = cell_under(sizes.d, start.d, weight.d, sizes.border);
-  const i64 h = cell_under(sizes.h, start.h, weight.h, sizes.border);
+  const i64 d = cell_of_tap(sizes.d, Border(sizes.border), start.d, weight.d);
+  const i64 h = cell_of_tap(sizes.h, Border(sizes.border), start.h, weight.h);
   if (d < 0 || h < 0) return 0;
   x += sizes.x.offset({start.n, weight.group * sizes.channels + weight.channel, d, h, 0});
   dy += sizes.dy.offset({start.n, weight.group * sizes.filters + weight.filter, start.d, start.h, 0});
   const i64 stop = min(start.w + sizes.run_terms * sizes.columns, sizes.w.out);
   SUM sum = 0;
   ROLLED for (i64 window = start.w; window < stop; window += sizes.columns) {
-    const i64 w = cell_under(sizes.w, window, weight.w, sizes.border);
+    const i64 w = cell_of_tap(sizes.w, Border(sizes.border), window, weight.w);
     if (w >= 0) sum += convert<SUM>(x[w * sizes.x.w]) * convert<SUM>(dy[window * sizes.dy.w]);
   }
   return sum;

@@ -1,4 +1,5 @@
-// Integer types, loop macros and the few traits that every kernel needs, since no toolkit header is included.
+// Integer types and arithmetic, loop macros and the few traits that every kernel needs, since no toolkit header is
+// included.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -48,6 +49,20 @@ DEVICE constexpr auto ceil_div(A a, B b) {
 template <class A, class B>
 DEVICE constexpr auto round_up(A a, B multiple) {
   return ceil_div(a, multiple) * multiple;
+}
+
+// These also serve in constant expressions, which min and abs do not.
+DEVICE constexpr int least(int a, int b) { return a < b ? a : b; }
+DEVICE constexpr i64 magnitude(i64 value) { return value < 0 ? -value : value; }
+DEVICE constexpr int floor_mod(i64 a, int b) { return (a % b + b) % b; }
+DEVICE constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
+DEVICE constexpr int lowest_bit(int value) { return value & -value; }
+
+// 0 <= position < count, in one comparison.
+template <class Number, class Count>
+DEVICE bool is_below(Number position, Count count) {
+  using Unsigned = Either<sizeof(Number) == 4, u32, u64>;
+  return Unsigned(position) < Unsigned(count);
 }
 
 // Splits the lowest digit off a mixed-radix number, such as a flat block index.

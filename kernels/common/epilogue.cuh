@@ -11,8 +11,7 @@ struct Epilogue {
   using Reduce = Reducer<POOLING, Value>;
 
   // Bias and most activations keep order, so they can come after an extreme, where there is less to do.
-  static constexpr bool POOL_FIRST = (POOLING == Reduction::Max || POOLING == Reduction::Min) &&
-                                     FUNCTION != Activation::Silu && FUNCTION != Activation::Gelu;
+  static constexpr bool POOL_FIRST = selects(POOLING) && FUNCTION != Activation::Silu && FUNCTION != Activation::Gelu;
 
   DEVICE static Value enter(Value sum, Value bias) { return POOL_FIRST ? sum : activated(sum, bias); }
 

@@ -24,6 +24,24 @@ struct WeightSteps {
   i64 group, filter, channel, d, h, w;
 };
 
+// Offsets in bytes let the compiler add once to a pointer that it would otherwise rebuild.
+template <class Element, class Offset>
+DEVICE Element* advanced(Element* address, Offset bytes) {
+  using Byte = Either<is_same<Element, const Element>, const char, char>;
+  return reinterpret_cast<Element*>(reinterpret_cast<Byte*>(address) + bytes);
+}
+
+// `first` moved by `count` steps of so many elements.
+template <class Element>
+DEVICE Element* moved(Element* first, int count, i64 step) {
+  return advanced(first, count * (step * i64(sizeof(Element))));
+}
+
+// The cells from the first that neighbouring windows read to the last.
+DEVICE constexpr int cells_under(int windows, int stride, int taps, int dilation) {
+  return (windows - 1) * stride + (taps - 1) * dilation + 1;
+}
+
 // The real cells of one window along one axis: `count` of them, the first at `cell`, which is tap number `tap`.
 struct Span {
   i64 cell, tap, count;
@@ -62,6 +80,12 @@ struct Axis {
   }
 };
 
+// A window of a pool that is fused to a convolution, over an axis of `size` sums.
+template <int KERNEL, int STRIDE, int BEFORE>
+DEVICE Span fused_window(i64 size, i64 after, i64 index) {
+  return Axis{size, 0, KERNEL, STRIDE, 1, BEFORE, after, 0, 0, 0}.window(index);
+}
+
 // What an average over a window divides by. An `override` of 0 is none.
 DEVICE i64 divisor_of(Span d, Span h, Span w, bool count_padding, i64 override) {
   if (override) return override;
@@ -86,7 +110,7 @@ enum class Border { Zeros, Reflect, Symmetric, Replicate, Circular };
 // The cell that stands at `position` of an axis that is extended without end, or -1 for a zero.
 template <class Index>
 DEVICE Index border_cell(Border border, Index position, Index size) {
-  if (Either<sizeof(Index) == 4, u32, u64>(position) < Either<sizeof(Index) == 4, u32, u64>(size)) return position;
+  if (is_below(position, size)) return position;
   if (border == Border::Zeros) return -1;
   if (border == Border::Replicate || size == 1) return position < 0 ? 0 : size - 1;
   const Index repeated = border == Border::Symmetric;
@@ -94,4 +118,9 @@ DEVICE Index border_cell(Border border, Index position, Index size) {
   Index phase = position < 0 ? position + period : position < period ? position : position - period;
   if (phase < 0 || phase >= period) phase = (phase % period + period) % period;  // padding wider than the axis
   return phase < size ? phase : period - repeated - phase;
+}
+
+// The cell that a tap of a window reads, or -1 for a zero.
+DEVICE i64 cell_of_tap(const Axis& axis, Border border, i64 window, i64 tap) {
+  return border_cell(border, window * axis.stride + tap * axis.dilation - axis.before, axis.size);
 }

@@ -46,6 +46,11 @@ DEVICE u32 pack_pair(float low, float high) {
   return is_same<Half, f16> ? ptx::to_f16x2(low, high) : ptx::to_bf16x2(low, high);
 }
 
+// A word of the lower 16 bits of two words, or of their upper ones.
+DEVICE u32 pair_halves(u32 first, u32 second, bool upper = false) {
+  return __byte_perm(first, second, upper ? 0x7632 : 0x5410);
+}
+
 template <class Value>
 DEVICE Value not_a_number() {
   return Value(__uint_as_float(0x7fc00000));

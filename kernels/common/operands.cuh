@@ -13,6 +13,7 @@ struct Operands {
   static constexpr int PARTS = HOW == Math::Exact ? 2 : 1;
   static constexpr Operand MAIN = HOW == Math::F16 ? Operand::F16 : HOW == Math::BF16 ? Operand::BF16 : Operand::TF32;
   static constexpr int WORD_CELLS = HALVES ? 2 : 1;
+  static constexpr int UNIT_CELLS = 16 / sizeof(Element);  // in one row of a tensor core's 8x8 matrix
 
   // One register of each part.
   struct Word {
@@ -24,7 +25,7 @@ struct Operands {
   template <bool IS_WEIGHT, class Source>
   DEVICE static Word encode(Source cell) {
     if constexpr (HALVES) {
-      return {__byte_perm(cell(0).bits, cell(1).bits, 0x5410), 0};
+      return {pair_halves(cell(0).bits, cell(1).bits), 0};
     } else if constexpr (HOW == Math::F64) {
       return {cell(0), 0};
     } else if constexpr (HOW == Math::TF32) {

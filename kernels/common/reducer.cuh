@@ -12,6 +12,8 @@
 
 enum class Reduction { None, Max, Min, Avg, Sum };
 
+DEVICE constexpr bool selects(Reduction which) { return which == Reduction::Max || which == Reduction::Min; }
+
 // What is stored of an extreme's position: its tap within the window, or its cell within the plane.
 enum class Indices { None, Tap, Flat };
 
@@ -106,7 +108,7 @@ struct ValidTotal {
 
 // Position holds a cell's position, and a number of cells.
 template <Reduction WHICH, class Value, bool OMITTING = false, bool LOCATED = false, class Position = int>
-using Reducer = Either<WHICH == Reduction::Max || WHICH == Reduction::Min,
+using Reducer = Either<selects(WHICH),
                        Either<LOCATED, Located<Value, WHICH == Reduction::Max, OMITTING, Position>,
                               Extreme<Value, WHICH == Reduction::Max, OMITTING>>,
                        Either<OMITTING, ValidTotal<Value, Position>, Total<Value>>>;

@@ -2,8 +2,6 @@
 #pragma once
 #include "common/basics.cuh"
 
-DEVICE constexpr int least(int a, int b) { return a < b ? a : b; }
-
 // Deals COUNT indices to at most AVAILABLE hands, in rounds of which at most BATCH are unrolled together.
 template <int COUNT, int AVAILABLE, int BATCH>
 struct Deal {

@@ -12,8 +12,8 @@ constexpr int TRIMMED_ROWS = WHOLE_H ? TOP : 0, TRIMMED_COLUMNS = WHOLE_W ? LEFT
 constexpr int HALO_SKIP = floor_mod((TRIMMED_COLUMNS - LEFT) * LINE_CHANNELS, COPY);
 constexpr int BLOCK_SUMS_H = (BLOCK_H - 1) * TILE_H * POOL_STRIDE_H + SUMS_H;
 constexpr int BLOCK_SUMS_W = (BLOCK_W - 1) * TILE_W * POOL_STRIDE_W + SUMS_W;
-constexpr int HALO_ROWS = WHOLE_H ? HEIGHT : (BLOCK_SUMS_H - 1) * STRIDE_H + (PASS_H - 1) * DILATION_H + 1;
-constexpr int HALO_COLUMNS = WHOLE_W ? WIDTH : (BLOCK_SUMS_W - 1) * STRIDE_W + (PASS_W - 1) * DILATION_W + 1;
+constexpr int HALO_ROWS = WHOLE_H ? HEIGHT : cells_under(BLOCK_SUMS_H, STRIDE_H, PASS_H, DILATION_H);
+constexpr int HALO_COLUMNS = WHOLE_W ? WIDTH : cells_under(BLOCK_SUMS_W, STRIDE_W, PASS_W, DILATION_W);
 constexpr int LINE_COPIES = ceil_div(HALO_SKIP + HALO_COLUMNS * LINE_CHANNELS, COPY);
 
 static_assert(PIXEL_PITCH >= LINE_CHANNELS && ROW_PITCH >= HALO_SKIP + HALO_COLUMNS * PIXEL_PITCH);
@@ -23,6 +23,7 @@ static_assert(PATCH_CHANNELS % LOAD == 0 || PATCH_CHANNELS == PIXEL_PITCH);
 
 // A thread keeps to one place in the line, so that it works out its column once and then only steps down the rows.
 struct HaloCopy {
+  // A batch of copies is unrolled. Those with a border are dearer, and come in shorter batches.
   static constexpr int BATCH = 24, PLANES = BLOCK_SAMPLES * SAMPLE_PLANES;
   static constexpr int SPARE_HANDS = THREADS / least(LINE_COPIES, THREADS);
   using Rows = Deal<HALO_ROWS, SPARE_HANDS, BORDER == Border::Zeros ? BATCH : 8>;
@@ -91,7 +92,8 @@ struct HaloCopy {
         const Spot h = locate_row(row);
         return Cells::load_if(real && h.real, advanced(top, h.offset));
       };
-      Deal<HALO_ROWS, Rows::HANDS, least(Rows::BATCH_ROUNDS, 192 / Cells::BYTES)>::move(
+      constexpr int HELD_BYTES = 192;  // in a thread's registers, between their loads and their stores
+      Deal<HALO_ROWS, Rows::HANDS, least(Rows::BATCH_ROUNDS, HELD_BYTES / Cells::BYTES)>::move(
           hand, fetch, [&](u32 row, Cells cells) {
             UNROLLED_FOR(piece, COUNT / PIECE) {
               const auto cell = [&](int i) { return cells.template get<CELL>(piece * PIECE + i); };

@@ -23,7 +23,7 @@ struct Spot {
 // The cell `distance` cells after `start`. Its offset counts from `start`, so that with zeros it is a constant.
 DEVICE Spot locate(const Extent<Index>& axis, Index start, Index distance) {
   if constexpr (BORDER == Border::Zeros) {
-    return {distance * axis.x_step, Unsigned(start + distance) < Unsigned(axis.cells)};
+    return {distance * axis.x_step, is_below(start + distance, axis.cells)};
   } else {
     return {(border_cell(BORDER, start + distance, axis.cells) - start) * axis.x_step, true};
   }

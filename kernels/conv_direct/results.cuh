@@ -49,21 +49,18 @@ struct Results {
     if constexpr (INTERPOLATE) sum = interpolated(sum, sums.valid_weight[y][x][output], sums.total_weight[output]);
     const Value cell = Finish::enter(sum, bias[output]);
     if (!POOL_PADDED) return cell;
-    const auto is_inside = [](const Extent<Index>& axis, Index position) {
-      return Unsigned(position) < Unsigned(axis.sums);
-    };
-    const bool in_depth = is_inside(geometry.d, at.d * POOL_STRIDE_D - POOL_BEFORE_D + d);
-    const bool in_height = is_inside(geometry.h, at.row() * POOL_STRIDE_H - POOL_BEFORE_H + y * ROW_PHASES);
-    const bool in_width = is_inside(geometry.w, at.w * POOL_STRIDE_W - POOL_BEFORE_W + x);
+    const bool in_depth = is_below(at.d * POOL_STRIDE_D - POOL_BEFORE_D + d, geometry.d.sums);
+    const bool in_height = is_below(at.row() * POOL_STRIDE_H - POOL_BEFORE_H + y * ROW_PHASES, geometry.h.sums);
+    const bool in_width = is_below(at.w * POOL_STRIDE_W - POOL_BEFORE_W + x, geometry.w.sums);
     return in_depth & in_height & in_width ? cell : Finish::Reduce::identity();
   }
 
   DEVICE Value result(int y, int x, int output) const {
     if constexpr (POOL_PADDED && POOL_KIND == Reduction::Avg) {
-      const Axis d = {geometry.d.sums, 0, POOL_D, POOL_STRIDE_D, 1, POOL_BEFORE_D, POOL_AFTER_D};
-      const Axis h = {geometry.h.sums, 0, POOL_H, POOL_STRIDE_H, 1, POOL_BEFORE_H, POOL_AFTER_H};
-      const Axis w = {geometry.w.sums, 0, POOL_W, POOL_STRIDE_W, 1, POOL_BEFORE_W, POOL_AFTER_W};
-      const i64 divisor = divisor_of(d.window(at.d), h.window(at.row(y)), w.window(at.w + x), COUNT_PADDING, DIVISOR);
+      const Span d = fused_window<POOL_D, POOL_STRIDE_D, POOL_BEFORE_D>(geometry.d.sums, POOL_AFTER_D, at.d);
+      const Span h = fused_window<POOL_H, POOL_STRIDE_H, POOL_BEFORE_H>(geometry.h.sums, POOL_AFTER_H, at.row(y));
+      const Span w = fused_window<POOL_W, POOL_STRIDE_W, POOL_BEFORE_W>(geometry.w.sums, POOL_AFTER_W, at.w + x);
+      const i64 divisor = divisor_of(d, h, w, COUNT_PADDING, DIVISOR);
       return Finish::leave(pooled[y][x][output], bias[output], divisor);
     } else if constexpr (POOL_KIND == Reduction::Avg && (FIXED_DIVISOR & (FIXED_DIVISOR - 1)) == 0) {
       return pooled[y][x][output] * (Value(1) / FIXED_DIVISOR);  // exact, so it needs no correction

@@ -6,8 +6,8 @@
 // The cells under a step of ROW_TAPS x COLUMN_TAPS taps, each read and converted once.
 template <int ROW_TAPS, int COLUMN_TAPS, class Source>
 struct Patch {
-  static constexpr int ROWS = (SUMS_H - 1) * STRIDE_H + (ROW_TAPS - 1) * DILATION_H + 1;
-  static constexpr int COLUMNS = (SUMS_W - 1) * STRIDE_W + (COLUMN_TAPS - 1) * DILATION_W + 1;
+  static constexpr int ROWS = cells_under(SUMS_H, STRIDE_H, ROW_TAPS, DILATION_H);
+  static constexpr int COLUMNS = cells_under(SUMS_W, STRIDE_W, COLUMN_TAPS, DILATION_W);
   static constexpr int VECTORS = ceil_div(Source::SKIP + COLUMNS * PATCH_CHANNELS, LOAD);
 
   Value cells[ROWS][VECTORS * LOAD];

@@ -10,7 +10,6 @@
 
 // Positions, and offsets within a sample. The planner makes them 64 bits wide only where it must.
 using Index = INDEX;
-using Unsigned = Either<sizeof(Index) == 4, u32, u64>;
 using Value = VALUE;
 
 // One spatial axis. `before` is the padding of the first result, including what a pool's padding adds.
@@ -48,14 +47,6 @@ struct Geometry {
         x_channel(known<FIXED.x_channel, Index>(sizes.x_channel)),
         y_channel(known<FIXED.y_channel, Index>(sizes.y_channel)) {}
 };
-
-template <class Element, class Offset>
-DEVICE Element* advanced(Element* address, Offset bytes) {
-  using Byte = Either<is_same<Element, const Element>, const char, char>;
-  return reinterpret_cast<Element*>(reinterpret_cast<Byte*>(address) + bytes);
-}
-
-DEVICE constexpr int floor_mod(i64 a, int b) { return (a % b + b) % b; }
 
 constexpr int TILE_OUTPUTS = TILE_GROUPS * TILE_FILTERS;
 constexpr int LANES = GROUP_LANES * FILTER_LANES;

@@ -24,8 +24,6 @@ struct StepWeights {
   }
 };
 
-DEVICE constexpr i64 magnitude(i64 step) { return step < 0 ? -step : step; }
-
 // Whether an axis of the weight with this step lies inside the window's axes in memory.
 DEVICE constexpr bool is_inside_window(i64 step) {
   return step != 0 && magnitude(step) < magnitude(WEIGHT_STEP_W ? WEIGHT_STEP_W : WEIGHT_STEP_H);
@@ -79,7 +77,7 @@ DEVICE void write_weights(WeightVector* weights, Term term, u32 lane, const Lane
   const u32 row = take_digit_below<STEP_H, PASS_H>(row_step);
   const u32 column = take_digit_below<STEP_W, PASS_W>(column_step);
   const u32 step = ((channel_step * PASS_D + term.d) * ROW_STEPS + row_step) * COLUMN_STEPS + column_step;
-  constexpr int RUN = least(TILE_OUTPUTS & -TILE_OUTPUTS, VECTOR_WEIGHTS);
+  constexpr int RUN = least(lowest_bit(TILE_OUTPUTS), VECTOR_WEIGHTS);
   UNROLLED_FOR(run, TILE_OUTPUTS / RUN) {
     const auto values = Vector<Value, RUN>::of([&](int i) { return read.of_output[run * RUN + i]; });
     values.store(&StepWeights{weights + lane}.after(step).at(row, column, channel, run * RUN));

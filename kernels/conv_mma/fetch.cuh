@@ -66,13 +66,13 @@ DEVICE void for_each_piece(const Source& source, const Sizes& sizes, Move move) 
           is_within<PIECES.inner, SPREAD_INNER>(i, inner) && is_within<PIECES.middle, SPREAD_MIDDLE>(m, middle);
       const bool has_channel = CHANNELS % CHUNK == 0 || (PLANES ? middle : cell) < source.channels;
       const bool has_column = ALONG_ROWS
-                                  ? u32(source.left * COLUMN_PITCH - SKEW + cell) < u32(sizes.columns() * COLUMN_PITCH)
-                                  : u32(source.left + middle * COLUMN_GAP) < u32(sizes.columns());
+                                  ? is_below(source.left * COLUMN_PITCH - SKEW + cell, sizes.columns() * COLUMN_PITCH)
+                                  : is_below(source.left + middle * COLUMN_GAP, sizes.columns());
       const int place = own_row * ROW_PITCH + (ALONG_ROWS ? middle * PLANE_PITCH + cell : row_offset(middle, cell));
       const INPUT* from = moved(moved(first, i * SPREAD_INNER, inner_step), m * SPREAD_MIDDLE, middle_step);
       UNROLLED_FOR(r, ROUNDS.rows) {
         const int row = own_row + r * SPREAD_ROWS;
-        const bool is_inside = has_column && u32(source.top + row * ROW_GAP) < u32(sizes.rows());
+        const bool is_inside = has_column && is_below(source.top + row * ROW_GAP, sizes.rows());
         const bool is_wanted =
             is_staged && is_within<STAGE_ROWS, SPREAD_ROWS>(r, row) && (BORDER == Border::Zeros || is_inside);
         move((i * ROUNDS.middle + m) * ROUNDS.rows + r, place + r * SPREAD_ROWS * ROW_PITCH, from, is_wanted,

@@ -3,9 +3,7 @@
 #include "conv_mma/terms.cuh"
 #include "ptx/mma.cuh"
 
-using Word = Format::Word;
-
-DEVICE constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
+using Word = Encoding::Word;
 
 // The cells that a lane's OUTPUTS neighbours read with their taps along one axis, each with a register of its own.
 template <int OUTPUTS, int TAP_COUNT, int STRIDE, int DILATION>
@@ -13,7 +11,7 @@ struct Reads {
   static constexpr int APART = STRIDE / common_divisor(STRIDE, DILATION);
   static constexpr int SPACED = DILATION / common_divisor(STRIDE, DILATION);
   static constexpr bool OVERLAP = APART < TAP_COUNT && SPACED < OUTPUTS;
-  static constexpr int REGISTERS = OVERLAP ? (OUTPUTS - 1) * APART + (TAP_COUNT - 1) * SPACED + 1 : OUTPUTS * TAP_COUNT;
+  static constexpr int REGISTERS = OVERLAP ? cells_under(OUTPUTS, APART, TAP_COUNT, SPACED) : OUTPUTS * TAP_COUNT;
 
   DEVICE static constexpr int cell(int output, int tap) { return output * STRIDE + tap * DILATION; }
   DEVICE static constexpr int index(int output, int tap) {
@@ -47,11 +45,10 @@ DEVICE Word gather_from_planes(const Element* row, int first_column, int column,
     const Element* plane = row + slot(word, cell, quad_lane()).channel * PLANE_PITCH;
     return Vector<Element, ALIGNED>::load(plane + first_column + (SKEW + column - place));
   };
-  if constexpr (Format::HALVES && ALIGNED > 1) {
-    const u32 halves = place % 2 ? 0x7632 : 0x5410;
-    return {Format::Register(__byte_perm(around(0).words[place / 2], around(1).words[place / 2], halves))};
+  if constexpr (Encoding::HALVES && ALIGNED > 1) {
+    return {Encoding::Register(pair_halves(around(0).words[place / 2], around(1).words[place / 2], place % 2))};
   } else {
-    return Format::encode<false>([&](int cell) { return around(cell).elements[place]; });
+    return Encoding::encode<false>([&](int cell) { return around(cell).elements[place]; });
   }
 }
 
@@ -65,19 +62,19 @@ DEVICE Word gather_folded(const Cell* first, int word) {
   if constexpr (PAIRED) {
     const u32 mask = (low.is_real ? 0xffff : 0) | (high.is_real ? 0xffff0000 : 0);
     return {reinterpret_cast<const u32*>(first - LEAD)[quad_lane() * WORDS + word] & mask};
-  } else if constexpr (Format::HALVES) {
+  } else if constexpr (Encoding::HALVES) {
     const u32 bytes = (low.is_real ? 0x10 : 0x32) | (high.is_real ? 0x5400 : 0x3200);  // bytes 2 and 3 are zeros
     return {__byte_perm(read(low).bits, 2 * word + 1 < LANE_SLOTS ? read(high).bits : 0, bytes)};
   } else {
     const Element cell = read(low);
-    return Format::encode<false>([&](int) { return low.is_real ? cell : Element{}; });
+    return Encoding::encode<false>([&](int) { return low.is_real ? cell : Element{}; });
   }
 }
 
 // `bits` is a register's worth of cells as they lie in memory.
 DEVICE Word encoded(u32 bits) {
-  if (Format::HALVES) return {Format::Register(bits)};
-  return Format::encode<false>([&](int) { return convert<Element>(__uint_as_float(bits)); });
+  if (Encoding::HALVES) return {Encoding::Register(bits)};
+  return Encoding::encode<false>([&](int) { return convert<Element>(__uint_as_float(bits)); });
 }
 
 DEVICE Word gather(const Element* row, int warp_column, int column, int word) {
@@ -89,7 +86,7 @@ DEVICE Word gather(const Element* row, int warp_column, int column, int word) {
   } else {
     const Element* first = row + row_offset(first_column + column, slot(word, 0, quad_lane()).channel);
     if constexpr (BY_MATRIX) return encoded(*reinterpret_cast<const u32*>(first));
-    return Format::encode<false>([&](int) { return *first; });
+    return Encoding::encode<false>([&](int) { return *first; });
   }
 }
 
@@ -139,7 +136,7 @@ DEVICE void multiply_fragment(Value (&sums)[LANE_ROWS][LANE_COLUMNS][4], const I
         } else if (part) {
           ptx::mma<Operand::BF16>(sums[r][j], weights, low.correction, high.correction);
         } else {
-          ptx::mma<Format::MAIN>(sums[r][j], weights, low.main, high.main);
+          ptx::mma<Encoding::MAIN>(sums[r][j], weights, low.main, high.main);
         }
       }
     }

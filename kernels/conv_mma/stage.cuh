@@ -15,8 +15,8 @@ constexpr int ROW_STRIDE = STRIDE_H / ROW_GAP, ROW_DILATION = TAPS_H == 1 ? 1 : 
 constexpr int COLUMN_STRIDE = STRIDE_W / COLUMN_GAP, COLUMN_DILATION = TAPS_W == 1 ? 1 : DILATION_W / COLUMN_GAP;
 constexpr int SUM_ROWS = WRAPPED ? 1 : WARPS_Y * LANE_ROWS;
 constexpr int SUM_COLUMNS = (TILE_W - ROW_RESULTS) * POOL_STRIDE_W + 8 * LANE_COLUMNS;
-static_assert(STAGE_ROWS == (SUM_ROWS - 1) * ROW_STRIDE + (TAPS_H - 1) * ROW_DILATION + 1);
-static_assert(STAGE_COLUMNS == (SUM_COLUMNS - 1) * COLUMN_STRIDE + (TAPS_W - 1) * COLUMN_DILATION + 1);
+static_assert(STAGE_ROWS == cells_under(SUM_ROWS, ROW_STRIDE, TAPS_H, ROW_DILATION));
+static_assert(STAGE_COLUMNS == cells_under(SUM_COLUMNS, COLUMN_STRIDE, TAPS_W, COLUMN_DILATION));
 
 // In cells. A row starts SKEW cells early, so that its copies are aligned.
 constexpr int COLUMN_PITCH = PLANES ? 1 : CHUNK, CHANNEL_PITCH = PLANES ? PLANE_PITCH : 1;

@@ -85,11 +85,6 @@ DEVICE void store_row(const Results& results, const Destination& to, bool is_wan
   }
 }
 
-template <int CELLS, int STRIDE, int BEFORE>
-DEVICE Span pool_window(const Axis& axis, int size, int index) {
-  return Axis{size, 0, CELLS, STRIDE, 1, BEFORE, axis.after, 0, 0, 0}.window(index);
-}
-
 // What a lane keeps from tile to tile.
 struct Finisher {
   Sum bias[LANE_FILTERS];
@@ -138,14 +133,15 @@ struct Finisher {
     if (top >= 0 && left >= 0 && bottom <= sizes.sum_rows() && right <= sizes.sum_columns()) return;
     change_each(sums, [&](Sum value, int, int r, int c) {
       const int h = top + (WRAPPED ? 0 : r), w = left + (WRAPPED ? r * ROW_SUMS : 0) + quad_lane() * LANE_SUMS + c;
-      return u32(h) < u32(sizes.sum_rows()) && u32(w) < u32(sizes.sum_columns()) ? value : Reduce::identity();
+      return is_below(h, sizes.sum_rows()) && is_below(w, sizes.sum_columns()) ? value : Reduce::identity();
     });
   }
 
   DEVICE static Sum divisor(const Sizes& sizes, int row, int column) {
     if (POOL_DIVISOR) return Sum(POOL_DIVISOR);
-    const Span rows = pool_window<POOL_H, POOL_STRIDE_H, POOL_TOP>(sizes.pool_height, sizes.sum_rows(), row);
-    const Span columns = pool_window<POOL_W, POOL_STRIDE_W, POOL_LEFT>(sizes.pool_width, sizes.sum_columns(), column);
+    const Span rows = fused_window<POOL_H, POOL_STRIDE_H, POOL_TOP>(sizes.sum_rows(), sizes.pool_height.after, row);
+    const Span columns =
+        fused_window<POOL_W, POOL_STRIDE_W, POOL_LEFT>(sizes.sum_columns(), sizes.pool_width.after, column);
     return int(divisor_of({0, 0, 1, 1}, rows, columns, POOL_COUNTS_PADDING, 0));
   }
 

@@ -6,7 +6,7 @@
 #include "conv_mma/stage.cuh"
 #include "ptx/memory.cuh"
 
-constexpr int LANE_CELLS = Format::WORD_CELLS, WORD_SLOTS = 4 * LANE_CELLS;
+constexpr int LANE_CELLS = Encoding::WORD_CELLS, WORD_SLOTS = 4 * LANE_CELLS;
 constexpr int SLOTS = FOLDED ? CHUNK * TAPS_W : CHUNK, TAP_COLUMNS = FOLDED ? 1 : TAPS_W, TAPS = TAPS_H * TAP_COLUMNS;
 
 // PAIRED reads a lane's two slots at once, from LEAD slots early if that aligns them.
@@ -42,7 +42,7 @@ DEVICE Slot slot(int word, int cell, int member) {
 
 // Packed weights are [group][filter tile][job][step][warp's share][fragment][part][lane], in 16-byte units, so that a
 // lane reads an operand in one load. A fragment is 128 words.
-constexpr int FRAGMENT_PARTS = MATH == Math::F64 ? 2 : Format::PARTS;
+constexpr int FRAGMENT_PARTS = MATH == Math::F64 ? 2 : Encoding::PARTS;
 constexpr int FRAGMENT_WORDS = 128, FRAGMENT_UNITS = 32 * FRAGMENT_PARTS;
 constexpr int JOB_FRAGMENTS = STEPS * WARPS_F * FRAGMENTS, JOB_UNITS = JOB_FRAGMENTS * FRAGMENT_UNITS;
 
@@ -56,17 +56,17 @@ DEVICE void pack_word(uint4* packed, const Element* weight, const WeightSteps& s
   const Job job(index);
   const int group = IS_GROUPED ? filter_tile / FILTER_TILES : 0;
   const int filter = ((filter_tile % FILTER_TILES * WARPS_F + share) * 8 + owner / 4) * LANE_FILTERS + 2 * pair + row;
-  const Format::Word word = Format::encode<true>([&](int cell) {
+  const Encoding::Word word = Encoding::encode<true>([&](int cell) {
     const Slot what = slot(at.word, cell, owner % 4);
     if (at.word == WORDS || !what.is_real) return Element{};
     return layout.read(weight, group, filter, job.channel + what.channel, job.tap_d, job.tap_h + at.tap_h,
                        job.tap_w + at.tap_w + what.tap_w);
   });
   if constexpr (MATH == Math::F64) {
-    reinterpret_cast<Format::Register*>(fragment + 32 * half + owner)[row] = word.main;
+    reinterpret_cast<Encoding::Register*>(fragment + 32 * half + owner)[row] = word.main;
   } else {
-    reinterpret_cast<Format::Register*>(fragment + owner)[2 * half + row] = word.main;
-    if (Format::PARTS == 2) reinterpret_cast<u32*>(fragment + 32 + owner)[2 * half + row] = word.correction;
+    reinterpret_cast<Encoding::Register*>(fragment + owner)[2 * half + row] = word.main;
+    if (Encoding::PARTS == 2) reinterpret_cast<u32*>(fragment + 32 + owner)[2 * half + row] = word.correction;
   }
 }
 

@@ -4,19 +4,11 @@
 #include "common/operands.cuh"
 #include "common/vector.cuh"
 
-using Format = Operands<MATH>;
-using Element = Format::Element;
+using Encoding = Operands<MATH>;
+using Element = Encoding::Element;
 using Sum = Accumulator<Element>;
 
-constexpr int UNIT = 16 / sizeof(Element);
-
-DEVICE constexpr int lowest_bit(int value) { return value & -value; }
-
-// `first` moved by `count` steps. In bytes, the compiler adds once to a pointer that it would otherwise rebuild.
-template <class Cell>
-DEVICE Cell* moved(Cell* first, int count, i64 step) {
-  return (Cell*)((char*)first + count * (step * i64(sizeof(Cell))));
-}
+constexpr int UNIT = Encoding::UNIT_CELLS;
 
 // Filters are an MMA's 16 rows and positions its 8 columns. The MMAs along a row take every LANE_COLUMNS-th position,
 // so a lane's inputs are LANE_COLUMNS neighbours, and its sums are twice as many neighbours of adjacent filters.

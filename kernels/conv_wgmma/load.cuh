@@ -35,8 +35,7 @@ struct LoadedUnit {
     } else if constexpr (PIECE_CHANNELS > 1) {
       return {words[index / WORDS][index % WORDS]};
     } else {
-      const u32 halves = position % 2 ? 0x7632 : 0x5410;
-      return {__byte_perm(words[2 * index][position / 2], words[2 * index + 1][position / 2], halves)};
+      return {pair_halves(words[2 * index][position / 2], words[2 * index + 1][position / 2], position % 2)};
     }
   }
 

@@ -42,16 +42,16 @@ struct Results {
   }
 
   // One of the lane's two columns in a group, joined down the rows of a window.
-  DEVICE float column(int first_row, int group, int half, int e) const {
+  DEVICE float column(int first_row, int group, int half, int second) const {
     float joined;
     UNROLLED_FOR(down, POOL_H) {
       const int row = first_row + down;
-      float cell = Finish::enter(sums[4 * (row * ACROSS + group) + 2 * half + e], bias[half]);
+      float cell = Finish::enter(sums[4 * (row * ACROSS + group) + 2 * half + second], bias[half]);
       const bool is_outside = u32(corner.row + row - POOL_TOP) >= known<SUM_HEIGHT, u32>(sizes.sum_height);
       if (POOL_IS_PADDED && is_outside) cell = Finish::Reduce::identity();
       joined = down ? Finish::Reduce::join(joined, cell) : cell;
     }
-    const u32 x = corner.x + 8 * group + 2 * (threadIdx.x % 4) + e - POOL_LEFT;
+    const u32 x = corner.x + 8 * group + 2 * (threadIdx.x % 4) + second - POOL_LEFT;
     return POOL_IS_PADDED && x >= known<SUM_WIDTH, u32>(sizes.sum_width) ? Finish::Reduce::identity() : joined;
   }
 };

@@ -24,7 +24,7 @@ struct Sizes {
 
 // A unit is 16 bytes of channels. A stage holds a chunk of UNITS of them, for the taps of one pass. With FOLDED, the
 // window's columns count as channels.
-constexpr int UNIT = 16 / sizeof(Element), UNITS = 2 * DEPTH, PLANES = Encoding::PARTS * UNITS;
+constexpr int UNIT = Encoding::UNIT_CELLS, UNITS = 2 * DEPTH, PLANES = Encoding::PARTS * UNITS;
 constexpr int SLOTS = FOLDED ? CHANNELS * KERNEL_W : CHANNELS, CHUNKS = ceil_div(SLOTS, UNITS* UNIT);
 
 // Pass p takes every ROW_PASSES-th row of the window from row p on, so the first LONG_PASSES take one more.
@@ -32,7 +32,6 @@ constexpr int SLOTS = FOLDED ? CHANNELS * KERNEL_W : CHANNELS, CHUNKS = ceil_div
 constexpr int SHORT_ROWS = KERNEL_H / ROW_PASSES, LONG_PASSES = KERNEL_H % ROW_PASSES;
 constexpr int MOST_ROWS = ceil_div(KERNEL_H, ROW_PASSES), TAP_COLUMNS = FOLDED ? 1 : KERNEL_W;
 constexpr int ROW_HOP = ROW_PASSES * DILATION_H / STRIDE_H, COLUMN_HOP = RUNS * DILATION_W / STRIDE_W;
-constexpr int TILE_STEPS = CHUNKS * KERNEL_D * ROW_PASSES;
 
 DEVICE constexpr int rows_of(int pass) { return SHORT_ROWS + (pass < LONG_PASSES); }
 DEVICE constexpr int rows_before(int pass) { return pass * SHORT_ROWS + (pass < LONG_PASSES ? pass : LONG_PASSES); }
@@ -51,7 +50,7 @@ constexpr int TAP_UNITS = FILTER_BLOCKS * PLANES * 64, ROW_UNITS = TAP_COLUMNS *
 constexpr int WEIGHT_UNITS = CHUNKS * KERNEL_D * KERNEL_H * ROW_UNITS;
 constexpr int STAGED_WEIGHTS = RESIDENT ? 0 : MOST_ROWS * ROW_UNITS;
 constexpr int STAGE_UNITS = STAGED_WEIGHTS + RUNS * PLANES * SPAN;
-constexpr int SCRATCH_UNITS = 640;
+constexpr int SCRATCH_UNITS = 640;  // of a multiplying team: 64 filters by 40 floats, as store.cuh lays them out
 
 // A slab is one chunk of one plane of the window.
 DEVICE int weight_offset(int slab, int pass) { return (slab * KERNEL_H + rows_before(pass)) * ROW_UNITS; }

@@ -18,7 +18,7 @@ struct Patch {
   static constexpr int RUNS = FLAT ? 1 : BOX_N * HELD<D> * HELD<H>;
   static constexpr int RUN_PIXELS =
       FLAT ? (((BOX_N - 1) * D::LENGTH + HELD<D> - 1) * H::LENGTH + HELD<H>)*W::LENGTH : HELD<W>;
-  static constexpr int RUN_CHUNKS = (RUN_PIXELS * PIXEL * ELEMENT + 30) / 16;
+  static constexpr int RUN_CHUNKS = ceil_div(RUN_PIXELS * PIXEL * ELEMENT + 15, 16);  // it may start anywhere in one
   static constexpr int ROW_ROOM = (RUN_CHUNKS + 1) * 16;  // with a chunk to spare, by which the row may be shifted
   static_assert(RUNS * ROW_ROOM <= SHARED_BYTES && SHARED_AT % 16 == 0);
 

@@ -89,8 +89,7 @@ struct Pixels {
 
   // How many more pixels start in the chunk in which the current channel lies at `within`.
   DEVICE static int pixels_after(int within, int channels_done) {
-    constexpr i64 PIXEL = PIXEL_STEP < 0 ? -PIXEL_STEP : PIXEL_STEP;
-    constexpr i64 CHANNEL = CHANNEL_STEP < 0 ? -CHANNEL_STEP : CHANNEL_STEP;
+    constexpr i64 PIXEL = magnitude(PIXEL_STEP), CHANNEL = magnitude(CHANNEL_STEP);
     if constexpr (PIXEL == 0) {
       return Bounds::FAR;
     } else {

@@ -1,10 +1,8 @@
-// What the tuned forward kernels derive from the planner's INPUT, KIND, OMIT and INDICES.
+// What the tuned forward kernels derive from the planner's INPUT, KIND and OMIT.
 #pragma once
-#include "common/reducer.cuh"
+#include "pool/indices.cuh"
 
-constexpr bool SELECTS = KIND == Reduction::Max || KIND == Reduction::Min;
-constexpr bool LOCATED = INDICES != Indices::None;
-using Index = Either<INDICES == Indices::Tap, u8, i64>;
+constexpr bool SELECTS = selects(KIND);
 
 // The cell that changes no result, which stands in for padding.
 template <class Element = INPUT>

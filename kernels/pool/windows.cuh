@@ -27,14 +27,14 @@ struct WindowAxis {
   Divider stride, bins;  // of uneven windows, `stride` is the cells that `bins` windows share
   i64 label;             // what a step of one tap adds to an index
 
-  DEVICE Offset size() const { return PATTERN == Pattern::Unit ? 1 : Offset(axis.size); }
+  DEVICE Offset size() const { return UNIT ? 1 : Offset(axis.size); }
   DEVICE Offset dilation() const { return PATTERN == Pattern::Dilated ? Offset(axis.dilation) : 1; }
 
   // The cell of a window's first tap, which is negative in the padding.
   DEVICE Offset start(Run run) const { return run.cell - run.tap * dilation(); }
 
   DEVICE u32 take_window(u32& number) const { return SINGLE ? 0 : windows.take(number); }
-  DEVICE u32 take_tap(u32& number) const { return PATTERN == Pattern::Unit ? 0 : kernel.take(number); }
+  DEVICE u32 take_tap(u32& number) const { return UNIT ? 0 : kernel.take(number); }
 
   DEVICE Run window(Offset index) const {
     if constexpr (SINGLE) {
@@ -79,7 +79,7 @@ struct WindowAxis {
 
   // This axis's part of the index of a window's real cell number `rank`.
   DEVICE Offset index_of(Run run, Offset rank) const {
-    if constexpr (PATTERN == Pattern::Unit) return 0;
+    if constexpr (UNIT) return 0;
     return (INDICES == Indices::Tap ? run.tap + rank : run.cell + rank * dilation()) * Offset(label);
   }
 
@@ -108,11 +108,6 @@ struct Window {
     return axes.d.index_of(d, rank_d) + axes.h.index_of(h, rank_h) + axes.w.index_of(w, rank_w);
   }
 };
-
-DEVICE bool is_below(Offset rank, Offset count) {
-  using Unsigned = Either<sizeof(Offset) == 4, u32, u64>;
-  return Unsigned(rank) < Unsigned(count);
-}
 
 // Calls visit(index, run, rank) for each window along an axis that holds `cell`.
 template <class Along, class Visit>

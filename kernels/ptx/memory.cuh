@@ -39,29 +39,26 @@ DEVICE void store_global_if(bool wanted, uint4* to, uint4 bits) {
 }
 #undef GPUPOOL_STORE_IF
 
+#define GPUPOOL_LOAD_IF(type)                                                      \
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc." type " %0, [%1]; }" \
+      : "+r"(word)                                                                 \
+      : "l"(from), "r"(u32(real)))
+
 // The 1, 2 or 4 aligned bytes of read-only global memory at `from`, as a word. Unless `real`, it reads nothing and
 // gives 0. In PTX, so that the compiler cannot choose between the two byte by byte.
 template <int BYTES>
 DEVICE u32 load_word_if(bool real, const void* from) {
   static_assert(BYTES == 1 || BYTES == 2 || BYTES == 4);
   u32 word = 0;
-  if constexpr (BYTES == 1) {
-    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u8 %0, [%1]; }"
-        : "+r"(word)
-        : "l"(from), "r"(u32(real)));
-  } else if constexpr (BYTES == 2) {
-    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1]; }"
-        : "+r"(word)
-        : "l"(from), "r"(u32(real)));
-  } else {
-    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u32 %0, [%1]; }"
-        : "+r"(word)
-        : "l"(from), "r"(u32(real)));
-  }
+  if constexpr (BYTES == 1) GPUPOOL_LOAD_IF("u8");
+  if constexpr (BYTES == 2) GPUPOOL_LOAD_IF("u16");
+  if constexpr (BYTES == 4) GPUPOOL_LOAD_IF("u32");
   return word;
 }
+#undef GPUPOOL_LOAD_IF
 
-// Zero unless `wanted`. In PTX, since the compiler would widen the value at once, and so wait for it.
+// As load_word_if<2>, for a load that must start before a stretch of volatile work: the compiler can neither put it
+// off, nor widen the value at once and so wait for it.
 DEVICE u32 load_widened_if(bool wanted, const u16* from) {
   u32 bits;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.b32 %0, 0; @p ld.global.nc.u16 %0, [%1]; }"

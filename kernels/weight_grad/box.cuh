@@ -65,7 +65,7 @@ struct Share {
 
   DEVICE int place(int step) const { return first_place + step * STEP; }
   DEVICE bool wanted(int step) const { return (step + 1) * STEP <= EXTENT || place(step) < EXTENT; }
-  DEVICE bool real(int step) const { return !ZEROS || u32(first_cell + step * STEP * GAP) < u32(size); }
+  DEVICE bool real(int step) const { return !ZEROS || is_below(first_cell + step * STEP * GAP, size); }
 
   // A step's cell is start() + further(step), so that between zero borders addresses differ by constants.
   DEVICE i64 start() const { return ZEROS ? first_cell : 0; }

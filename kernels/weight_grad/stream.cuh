@@ -2,7 +2,7 @@
 //
 // A block owns a part of the weight, and every splits-th tile of dy. It streams those tiles and their halos of x
 // through a ring of STAGES in shared memory while its sums stay in registers, and stores them once.
-// Its constants come from `Stream.constants` in weight_grad/stream.py.
+// Its constants come from `Stream.launch` in weight_grad/stream.py.
 #pragma once
 #include "weight_grad/box.cuh"
 #include "weight_grad/partials.cuh"
@@ -17,8 +17,8 @@ constexpr int ROW_STRIDE = STRIDE_H / XBox::ROW_GAP, ROW_DILATION = DILATION_H /
 constexpr int COLUMN_STRIDE = STRIDE_W / XBox::COLUMN_GAP, COLUMN_DILATION = DILATION_W / XBox::COLUMN_GAP;
 constexpr int STAGE_CELLS = XBox::CELLS + DyBox::CELLS;
 static_assert(STAGES >= 2 && STAGES * STAGE_CELLS * sizeof(INPUT) <= SHARED_BYTES);
-static_assert(XBox::ROWS > (DyBox::ROWS - 1) * ROW_STRIDE + (TAPS_H - 1) * ROW_DILATION);
-static_assert(XBox::COLUMNS > XBox::SKIP + (DyBox::COLUMNS - 1) * COLUMN_STRIDE + (TAPS_W - 1) * COLUMN_DILATION);
+static_assert(XBox::ROWS >= cells_under(DyBox::ROWS, ROW_STRIDE, TAPS_H, ROW_DILATION));
+static_assert(XBox::COLUMNS >= XBox::SKIP + cells_under(DyBox::COLUMNS, COLUMN_STRIDE, TAPS_W, COLUMN_DILATION));
 
 struct Sizes {
   i64 batch, tiles, splits;

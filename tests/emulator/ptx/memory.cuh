@@ -38,7 +38,7 @@ void cp_async(void* to, const void* from, bool real = true) {
   emu::copy_later(to, real ? from : nullptr, BYTES);
 }
 
-inline u32 load_widened_if(bool wanted, const u16* from) { return wanted ? *from : 0; }
+inline u32 load_widened_if(bool wanted, const u16* from) { return load_word_if<2>(wanted, from); }
 
 template <int BYTES>
 void cp_async_if(bool wanted, void* to, const void* from, bool real) {
