@@ -7,8 +7,9 @@ import numpy as np
 
 import gpupool as gp
 from gpupool.problem import ACTIVATIONS, BORDERS, POOLINGS
+from tests.calls import pick
+from tests.cuda.common import CONVOLUTIONS, noise
 
-CONVOLUTIONS = {1: gp.conv1d, 2: gp.conv2d, 3: gp.conv3d}
 DTYPES = ["f4", "f4", "f4", "f2", ml_dtypes.bfloat16, "f8", "u1", "i2", "i4", "?"]
 # Groups, and the channels and filters of each.
 DENSE = [(1, 1, 1), (1, 3, 1), (1, 3, 8), (1, 1, 5), (1, 4, 3), (1, 12, 2), (1, 5, 19), (1, 8, 32), (1, 3, 3)]
@@ -29,21 +30,6 @@ POOLS = [(2, 2, 0), (2, 2, 0), (3, 2, 1), (3, 3, 0), (2, 1, 0), (3, 2, 0)]
 MOST_TERMS = 1_500_000
 
 
-def noise(random, shape, dtype="f4", last=False):
-    """Channels-first axes over memory in either order."""
-    order = (0, *range(2, len(shape)), 1) if last else tuple(range(len(shape)))
-    dense = [shape[axis] for axis in order]
-    if np.dtype(dtype).kind in "iub":
-        values = random.integers(-100 if np.dtype(dtype).kind == "i" else 0, 2 if dtype == "?" else 256, dense)
-    else:
-        values = random.normal(size=dense)
-    return values.astype(dtype).transpose(np.argsort(order))
-
-
-def pick(random, options):
-    return options[random.integers(len(options))]
-
-
 def random_view(random, shape, dtype, last):
     """Usually dense; else cropped, flipped or stepped on some axes."""
     if random.random() < 0.6:
@@ -57,7 +43,7 @@ def random_view(random, shape, dtype, last):
             (size, slice(None, None, -1)),
             (2 * size, slice(None, None, 2)),
         ]
-        return pick(random, [whole, whole, *changed])
+        return pick(random, whole, whole, *changed)
 
     room, parts = zip(*map(room_and_part, shape), strict=True)
     return noise(random, room, dtype, last)[parts]
@@ -67,17 +53,17 @@ def random_geometry(random, rank):
     """(sizes, kernel, keywords). One side is sometimes too long to be a constant."""
 
     def per_axis(options, chance, usual):
-        return [pick(random, options) for _ in range(rank)] if random.random() < chance else [usual] * rank
+        return [pick(random, *options) for _ in range(rank)] if random.random() < chance else [usual] * rank
 
-    kernel = per_axis(TAPS[rank], 0.3, pick(random, TAPS[rank]))
+    kernel = per_axis(TAPS[rank], 0.3, pick(random, *TAPS[rank]))
     stride, dilation = per_axis([1, 1, 1, 2, 2, 3], 0.4, 1), per_axis([1, 2, 3, 5], 0.25, 1)
     sizes = per_axis([3, 7, 8, 12, 14, 16, 21] if rank < 3 else [2, 5, 8], 1, None)
     if random.random() < (0.6 if rank == 1 else 0.3):
-        sizes[-1 if rank == 1 else pick(random, [-1, -2])] = pick(random, [257, 258, 260, 264])
+        sizes[-1 if rank == 1 else pick(random, -1, -2)] = pick(random, 257, 258, 260, 264)
     padding = []
     for size, taps, gap in zip(sizes, kernel, dilation, strict=True):
         span = (taps - 1) * gap + 1
-        before, after = pick(random, [(span // 2, span // 2)] * 3 + [(0, 0), (span, 1), (0, span - 1)])
+        before, after = pick(random, *([(span // 2, span // 2)] * 3 + [(0, 0), (span, 1), (0, span - 1)]))
         padding.append((before, max(after, span - size - before)))
     return sizes, kernel, {"stride": stride, "padding": padding, "dilation": dilation}
 
@@ -85,30 +71,30 @@ def random_geometry(random, rank):
 def random_call(seed, most_terms=MOST_TERMS):
     """(op, args, keywords) of a small convolution."""
     random = np.random.default_rng(seed)
-    rank, batch = pick(random, [1, 2, 2, 2, 2, 3]), pick(random, [1, 2, 3])
+    rank, batch = pick(random, 1, 2, 2, 2, 2, 3), pick(random, 1, 2, 3)
     while True:
-        groups, channels, filters = pick(random, DENSE + GROUPED)
+        groups, channels, filters = pick(random, *(DENSE + GROUPED))
         sizes, kernel, keywords = random_geometry(random, rank)
         outs = gp.output_size(sizes, kernel, **keywords)
         if batch * groups * channels * filters * math.prod(outs) * math.prod(kernel) <= most_terms:
             break
-    dtype = pick(random, DTYPES)
+    dtype = pick(random, *DTYPES)
     x = random_view(random, (batch, groups * channels, *sizes), dtype, random.random() < 0.5)
     weight = noise(random, (groups * filters, channels, *kernel), "f4", random.random() < 0.5)
     weight /= math.sqrt(channels * math.prod(kernel)) * (100 if x.dtype.kind in "iu" else 1)
     keywords |= {"groups": groups, "layout": "channels_first"}
     if random.random() < 0.3:
-        keywords["padding_mode"] = pick(random, BORDERS)
+        keywords["padding_mode"] = pick(random, *BORDERS)
     if random.random() < 0.3:
-        keywords["activation"] = pick(random, ACTIVATIONS)
-    window, step, margin = pick(random, POOLS)
+        keywords["activation"] = pick(random, *ACTIVATIONS)
+    window, step, margin = pick(random, *POOLS)
     if random.random() < 0.15 and dtype in ("f4", "f8"):
         keywords["nan_policy"], weight = "interpolate", abs(weight)
         x[random.random(x.shape) < 0.2] = np.nan
     elif random.random() < 0.3 and min(outs) >= window:
-        keywords["pool"] = gp.Pool(pick(random, POOLINGS), window, step, margin, ceil_mode=random.random() < 0.5)
+        keywords["pool"] = gp.Pool(pick(random, *POOLINGS), window, step, margin, ceil_mode=random.random() < 0.5)
     elif random.random() < 0.3 and dtype in ("f4", "f8", "f2"):
-        x[random.random(x.shape) < 0.002] = pick(random, [np.nan, np.inf])
+        x[random.random(x.shape) < 0.002] = pick(random, np.nan, np.inf)
     if random.random() < 0.05:
         x = np.broadcast_to(x[(slice(None),) * random.integers(x.ndim) + (slice(1),)], x.shape)
     bias = [random.normal(size=groups * filters).astype("f4")] * (random.random() < 0.5)
@@ -119,4 +105,4 @@ def random_tile(seed):
     """Changes that make small problems take several passes, parts of windows, and the other way of reading."""
     random = np.random.default_rng([seed, 1])
     options = {"staged": [False, True], "pass_bytes": [256, 2048], "step_products": [40, 300], "threads": [32, 96]}
-    return {field: pick(random, values) for field, values in options.items() if random.random() < 0.3}
+    return {field: pick(random, *values) for field, values in options.items() if random.random() < 0.3}

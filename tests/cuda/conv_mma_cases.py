@@ -10,7 +10,9 @@ import numpy as np
 import gpupool as gp
 from gpupool.cuda.plan.conv_mma import rules
 from gpupool.problem import ACTIVATIONS, BORDERS, POOLINGS
-from tests.cuda.conv_direct_cases import CONVOLUTIONS, noise, pick, random_geometry, random_view
+from tests.calls import pick
+from tests.cuda.common import CONVOLUTIONS, noise
+from tests.cuda.conv_direct_cases import random_geometry, random_view
 
 DTYPES = ["f2", "f2", "f2", ml_dtypes.bfloat16, "f4", "f4", "f4", "f8", "u1", "i4"]
 CHANNELS = [1, 2, 3, 3, 4, 5, 8, 12, 13, 16, 20, 24, 32, 41, 72]
@@ -31,10 +33,10 @@ def random_tiles(seed):
 
 
 def random_pool(random, rank, outs):
-    window, step, margin = pick(random, POOLS)
+    window, step, margin = pick(random, *POOLS)
     if min(outs[-2:]) < window:
         return None
-    kind, flat = pick(random, POOLINGS), rank == 3
+    kind, flat = pick(random, *POOLINGS), rank == 3
     options = {"count_include_pad": random.random() < 0.5} if kind == "avg" else {}
     per_axis = ([unit] * flat + [value] * (rank - flat) for unit, value in ((1, window), (1, step), (0, margin)))
     return gp.Pool(kind, *per_axis, ceil_mode=random.random() < 0.5, **options)
@@ -43,10 +45,10 @@ def random_pool(random, rank, outs):
 def random_call(seed):
     """(op, args, keywords) of a small convolution."""
     random = np.random.default_rng(seed)
-    rank, dtype = pick(random, [1, 2, 2, 2, 2, 3]), pick(random, DTYPES)
+    rank, dtype = pick(random, 1, 2, 2, 2, 2, 3), pick(random, *DTYPES)
     while True:
-        batch, groups = pick(random, [1, 2, 3, 9]), pick(random, [1, 1, 1, 2, 3])
-        channels, filters = pick(random, CHANNELS), pick(random, FILTERS)
+        batch, groups = pick(random, 1, 2, 3, 9), pick(random, 1, 1, 1, 2, 3)
+        channels, filters = pick(random, *CHANNELS), pick(random, *FILTERS)
         sizes, kernel, keywords = random_geometry(random, rank)
         outs = gp.output_size(sizes, kernel, **keywords)
         if batch * groups * max(channels, 4) * max(filters, 16) * math.prod((*outs, *kernel)) <= MOST_TERMS:
@@ -56,7 +58,7 @@ def random_call(seed):
     weight /= math.sqrt(channels * math.prod(kernel)) * (100 if x.dtype.kind in "iu" else 1)
     keywords |= {"groups": groups, "layout": "channels_first"}
     if random.random() < 0.3:
-        keywords["padding_mode"] = pick(random, BORDERS)
+        keywords["padding_mode"] = pick(random, *BORDERS)
     if dtype == "f4" and random.random() < 0.3:
         keywords["precision"] = "tf32"
     if random.random() < 0.4:
@@ -65,6 +67,6 @@ def random_call(seed):
         for value in (np.nan, np.inf, -np.inf):
             x[tuple(random.integers(x.shape))] = value
     elif random.random() < 0.5:
-        keywords["activation"] = pick(random, ACTIVATIONS)
+        keywords["activation"] = pick(random, *ACTIVATIONS)
     bias = [random.normal(size=groups * filters).astype("f4")] * (random.random() < 0.5)
     return CONVOLUTIONS[rank], (x, weight, *bias), keywords

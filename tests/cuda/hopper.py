@@ -1,29 +1,14 @@
 """Random problems for the Hopper kernels, and the plans of problems too large to run."""
 
-import re
-
 import ml_dtypes
 import numpy as np
 
-import gpupool as gp
-from gpupool.cuda import compiler
 from gpupool.cuda.plan.gpu import H100
 from gpupool.cuda.plan.planner import Planner
-from gpupool.problem import Convolution, Pooling, sliding_axes
-from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
+from tests.calls import pick
+from tests.cuda.common import dense_step, noise, resources
 
-CONVOLUTIONS = {1: gp.conv1d, 2: gp.conv2d, 3: gp.conv3d}
 HALVES = (np.float16, ml_dtypes.bfloat16)
-
-
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
-
-
-def noise(rng, shape, dtype, last=False, scale=1):
-    """Indexed channels-first, whichever way it lies in memory."""
-    array = (rng.standard_normal(shape) * scale).astype(dtype)
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1) if last else array
 
 
 def operands(rng, shape, filters, window, dtype, last=False, groups=1):
@@ -53,26 +38,17 @@ def random_windows(rng, rank, longest):
 
 def launches(shape, filters, kernel, dtype, last, *, stride=1, pool=None, gpu=H100):
     """The plan of a layer that is padded to keep its size. `pool` is a maximum's window, stride and padding."""
-    dtype, order = np.dtype(dtype), CHANNELS_LAST if last else CHANNELS_FIRST
-    axes = sliding_axes(shape[2:], kernel, stride, kernel // 2, 1)
-    pooling = pool and Pooling(sliding_axes([axis.out for axis in axes[5 - len(shape) :]], *pool, 1), "max")
-    problem = Convolution(axes, pool=pooling)
-    weight_shape = (1, filters, shape[1], *(axis.kernel for axis in axes))
-    planner = Planner(gpu, 3)
-    planner.convolve(
-        problem,
-        View.dense(0, dtype, (*shape[:2], *problem.sizes), order),
-        View.dense(1, dtype, weight_shape, (0, 1, 3, 4, 5, 2) if last else None),
-        None,
-        View.dense(2, dtype, (shape[0], filters, *problem.result_sizes), order),
+    options = {"stride": stride, "padding": kernel // 2, "pool": pool}
+    step = dense_step(
+        shape, filters, kernel, 1, dtype, last, **options, weight_order=(0, 1, 3, 4, 5, 2) if last else None
     )
+    planner = Planner(gpu, 3)
+    planner.convolve(step.problem, step.x, step.weight, None, step.y)
     return planner.finish([]).launches
 
 
 def assert_compiles_cleanly(launch):
-    """ptxas only remarks on it when it serialises wgmmas or ignores setmaxnreg. Returns the kernel's registers."""
-    _, report = compiler.build(launch.source, launch.constants, H100.target)
-    assert not re.search("C75|serialized|arning", report), report
-    stack, registers = re.search(rf"for {launch.entry}\s+\D*(\d+) bytes stack.*?Used (\d+)", report, re.DOTALL).groups()
-    assert int(stack) <= 16
-    return int(registers)
+    """Returns the kernel's registers."""
+    used = resources(launch)
+    assert used.stack_bytes <= 16
+    return used.registers

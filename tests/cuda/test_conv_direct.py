@@ -7,22 +7,12 @@ import pytest
 import gpupool as gp
 from gpupool.cuda.plan.planner import forcing
 from gpupool.explanation import plans
-from tests.cuda.conv_direct_cases import CONVOLUTIONS, noise, random_call, random_tile
+from tests.cuda.common import CONVOLUTIONS, noise, operands, path, run_only_the_last_blocks
+from tests.cuda.conv_direct_cases import random_call, random_tile
 from tests.emulator import ALL_ORDERS, SMALL_H100
 
 KERNEL = "conv_direct"
 BF16 = ml_dtypes.bfloat16
-
-
-def operands(shape, weight_shape, dtype="f4", last=False):
-    random = np.random.default_rng(0)
-    return noise(random, shape, dtype, last), noise(random, weight_shape) / 8, noise(random, weight_shape[:1])
-
-
-def path(name, shape, weight_shape, reaches, dtype="f4", last=False, tile=None, **keywords):
-    """A call, and the kernel's constants that show that it takes the path that it is named for."""
-    keywords = {"padding": "same", "groups": shape[1] // weight_shape[1], "layout": "channels_first"} | keywords
-    return pytest.param(operands(shape, weight_shape, dtype, last), keywords, tile or {}, reaches, id=name)
 
 
 SEVERAL_PASSES = [
@@ -171,8 +161,7 @@ def test_offsets_past_two_to_the_31(gpu, shape, stride):
     rank = len(shape) - 2
     x = gpu.xp.zeros(shape, "u1")
     x[(-1,) * len(shape)] = 9
-    if gpu.name == "emulated":
-        gpu.xp.machine.last_blocks = 2
+    run_only_the_last_blocks(gpu)
     with gpu.forced(KERNEL):
         y = CONVOLUTIONS[rank](x, np.full((1, 1) + (3,) * rank, 2, "f2"), stride=stride, dtype="f2")
     assert gp.asnumpy(y[(-1,) * (rank + 1)][-1:]).tolist() == [18]

@@ -8,26 +8,12 @@ import pytest
 from gpupool.cuda.plan import conv_direct
 from gpupool.cuda.plan.gpu import EXAMPLES, H100, T4
 from gpupool.cuda.plan.launch import Context, Declined
-from gpupool.cuda.plan.steps import ConvStep
-from gpupool.dtypes import float_result
-from gpupool.problem import Convolution, Pooling, sliding_axes
-from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View
-from tests.cuda.conv_direct_cases import pick
+from tests.calls import pick
+from tests.cuda.common import dense_step, photograph_sizes
 
 
-def planned(shape, filters, kernel, groups=1, dtype="f4", last=False, gpu=H100, pool=None, **window):
-    """The launch for dense arrays. `pool` is a max pool's kernel, stride and padding."""
-    batch, channels, *sizes = shape
-    axes = sliding_axes(
-        sizes, kernel, window.get("stride", 1), window.get("padding", "same"), window.get("dilation", 1)
-    )
-    pooling = pool and Pooling(sliding_axes([axis.out for axis in axes[-len(sizes) :]], *pool, 1), "max")
-    problem = Convolution(axes, window.get("border", "zeros"), pool=pooling)
-    order, result = CHANNELS_LAST if last else CHANNELS_FIRST, float_result(np.dtype(dtype))
-    x = View.dense(0, np.dtype(dtype), (batch, channels, *problem.sizes), order)
-    weight = View.dense(1, result, (groups, filters // groups, channels // groups, *(axis.kernel for axis in axes)))
-    y = View.dense(2, result, (batch, filters, *problem.result_sizes), order)
-    (launch,) = conv_direct.plan(ConvStep(problem, x, weight, None, y), Context(gpu, None))
+def planned(shape, filters, kernel, groups=1, dtype="f4", last=False, gpu=H100, **options):
+    (launch,) = conv_direct.plan(dense_step(shape, filters, kernel, groups, dtype, last, **options), Context(gpu, None))
     return launch
 
 
@@ -39,21 +25,19 @@ def values(launch, *names):
 def test_every_large_step_without_a_pool_is_taken_and_fits(gpu):
     random = np.random.default_rng(gpu.capability)
     for _ in range(60):
-        sizes, kernel = pick(
-            random, [([100_003], 4097), ([56, 56], 3), ([300, 517], 101), ([14, 14], 7), ([32] * 3, 5)]
-        )
-        groups, channels, filters = pick(random, [(1, 1, 1), (1, 3, 7), (1, 300, 500), (97, 1, 3), (32, 8, 8)])
+        sizes, kernel = pick(random, ([100_003], 4097), ([56, 56], 3), ([300, 517], 101), ([14, 14], 7), ([32] * 3, 5))
+        groups, channels, filters = pick(random, (1, 1, 1), (1, 3, 7), (1, 300, 500), (97, 1, 3), (32, 8, 8))
         launch = planned(
             (2048, groups * channels, *sizes) if sizes[0] < 100 else (16, groups * channels, *sizes),
             groups * filters,
             kernel,
             groups,
-            pick(random, ["f2", "f4", "f8", "u1"]),
+            pick(random, "f2", "f4", "f8", "u1"),
             random.random() < 0.5,
             gpu,
-            stride=pick(random, [1, 1, 2, 3]),
-            dilation=pick(random, [1, 1, 2, 12]),
-            border=pick(random, ["zeros", "reflect"]),
+            stride=pick(random, 1, 1, 2, 3),
+            dilation=pick(random, 1, 1, 2, 12),
+            border=pick(random, "zeros", "reflect"),
         )
         assert launch.shared_bytes <= gpu.shared_bytes
         assert (
@@ -72,7 +56,7 @@ def test_every_large_step_without_a_pool_is_taken_and_fits(gpu):
     ],
 )
 def test_a_hundred_photographs_compile_at_most_six_kernels(call):
-    sizes = np.random.default_rng(0).integers(300, 4000, (100, 2)).tolist()
+    sizes = photograph_sizes()
     assert len({planned((1, 3, *size), **call).constants for size in sizes}) <= 6
 
 

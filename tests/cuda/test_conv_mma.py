@@ -10,7 +10,8 @@ from gpupool.cuda import compiler
 from gpupool.cuda.plan.gpu import A100, EXAMPLES, H100, RTX_4090, T4
 from gpupool.cuda.plan.planner import forcing
 from gpupool.explanation import plans
-from tests.cuda.conv_direct_cases import CONVOLUTIONS, noise
+from tests.cuda import common
+from tests.cuda.common import CONVOLUTIONS, noise, operands, photograph_sizes
 from tests.cuda.conv_mma_cases import random_call, random_tiles
 from tests.devices import assert_close
 from tests.emulator import ALL_ORDERS, SMALL_H100
@@ -18,11 +19,6 @@ from tests.emulator import ALL_ORDERS, SMALL_H100
 KERNEL = "conv_mma"
 BF16 = ml_dtypes.bfloat16
 OVERLAPPING = gp.Pool("max", 3, 2, 1)
-
-
-def operands(shape, weight_shape, dtype="f4", last=False):
-    random = np.random.default_rng(0)
-    return noise(random, shape, dtype, last), noise(random, weight_shape) / 8, noise(random, weight_shape[:1])
 
 
 def blank(shape, dtype, last=False):
@@ -40,10 +36,8 @@ def tile_of(fragments, rows, columns, **others):
     return {"fragments": fragments, "rows": rows, "columns": columns} | block | others
 
 
-def path(name, shape, weight_shape, reaches, dtype="f2", last=False, tile=None, **keywords):
-    """A call, and the kernel's constants that show that it takes the path that it is named for."""
-    keywords = {"padding": "same", "groups": shape[1] // weight_shape[1], "layout": "channels_first"} | keywords
-    return pytest.param(operands(shape, weight_shape, dtype, last), keywords, tile or {}, reaches, id=name)
+def path(name, shape, weight_shape, reaches, dtype="f2", *args, **keywords):
+    return common.path(name, shape, weight_shape, reaches, dtype, *args, **keywords)
 
 
 PATHS = [
@@ -252,7 +246,7 @@ def test_a_batch_of_one_fills_most_of_the_gpu(channels, side):
 @pytest.mark.parametrize("dtype", ["f2", "f4", "u1"])
 def test_photographs_of_many_sizes_share_a_few_kernels(dtype, last):
     weight = blank((32, 3, 5, 5), "f4")
-    sizes = np.random.default_rng(0).integers(260, 4000, (100, 2))
+    sizes = photograph_sizes(shortest=260)
     launches = [launch_of(blank((1, 3, *size), dtype, last), weight, stride=2, padding=2) for size in sizes]
     assert len({launch.constants for launch in launches}) <= 6
 

@@ -6,17 +6,9 @@ import pytest
 import gpupool as gp
 from gpupool.cuda.plan.gpu import A100, B200
 from gpupool.problem import ACTIVATIONS, BORDERS
-from tests.cuda.hopper import (
-    CONVOLUTIONS,
-    HALVES,
-    assert_compiles_cleanly,
-    launches,
-    noise,
-    operands,
-    pick,
-    random_windows,
-    with_holes,
-)
+from tests.calls import pick
+from tests.cuda.common import CONVOLUTIONS, noise
+from tests.cuda.hopper import HALVES, assert_compiles_cleanly, launches, operands, random_windows, with_holes
 from tests.emulator import ALL_ORDERS
 
 KERNEL = "conv_wgmma"

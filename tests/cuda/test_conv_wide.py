@@ -6,17 +6,9 @@ import pytest
 import gpupool as gp
 from gpupool.cuda.plan.launch import Declined
 from gpupool.problem import ACTIVATIONS
-from tests.cuda.hopper import (
-    CONVOLUTIONS,
-    HALVES,
-    assert_compiles_cleanly,
-    launches,
-    noise,
-    operands,
-    pick,
-    random_windows,
-    with_holes,
-)
+from tests.calls import pick
+from tests.cuda.common import CONVOLUTIONS, noise
+from tests.cuda.hopper import HALVES, assert_compiles_cleanly, launches, operands, random_windows, with_holes
 from tests.emulator import ALL_ORDERS
 
 KERNEL = "conv_wide"

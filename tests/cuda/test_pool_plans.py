@@ -12,6 +12,7 @@ from gpupool.cuda.plan.launch import divider
 from gpupool.cuda.plan.planner import plan_task
 from gpupool.problem import Pooling, adaptive_axes, sliding_axes
 from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST
+from tests.cuda.common import photograph_sizes
 
 
 def launches(problem, batch, channels, dtype="f4", last=False, backward=False, gpu=H100):
@@ -88,7 +89,7 @@ def test_no_usual_problem_lands_on_a_general_kernel(gpu):
     ],
 )
 def test_photographs_of_many_sizes_share_a_few_kernels(dtype, kind, window):
-    sizes = np.random.default_rng(0).integers(700, 4000, (100, 2)).tolist()
+    sizes = photograph_sizes(shortest=700)
     plans = [launches(sliding(kind, size, *window), 1, 3, dtype, last=True) for size in sizes]
     assert len({(launch.source, launch.constants) for plan in plans for launch in plan}) <= 6
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from gpupool.cuda.plan.gpu import EXAMPLES, H100, T4
+from tests.cuda.common import photograph_sizes
 from tests.cuda.weight_grad_cases import DIRECT, GENERAL, MMA, WIDE, Layer
 
 RESNET = Layer(128, 64, 64, (56, 56), 3, "f16", last=True)
@@ -65,7 +65,7 @@ def test_the_batch_is_no_constant():
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 def test_a_hundred_photographs_share_a_few_kernels(dtype, last):
-    sizes = np.random.default_rng(0).integers(300, 4000, (100, 2)).tolist()
+    sizes = photograph_sizes()
     assert len(variants(Layer(1, 3, 8, tuple(size), 3, dtype, last) for size in sizes)) <= 6
 
 

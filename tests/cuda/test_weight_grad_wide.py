@@ -8,7 +8,8 @@ import pytest
 import gpupool as gp
 from gpupool.cuda.plan.gpu import A100, B200, H100
 from gpupool.cuda.plan.launch import Declined
-from tests.cuda.hopper import assert_compiles_cleanly, noise
+from tests.cuda.common import noise
+from tests.cuda.hopper import assert_compiles_cleanly
 from tests.cuda.weight_grad_cases import MMA, WIDE, Layer, check, run
 from tests.emulator import ALL_ORDERS
 

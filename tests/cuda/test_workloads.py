@@ -1,8 +1,6 @@
 """The benchmark's workloads: each plans onto tuned kernels, which compile for every architecture and are right."""
 
 import contextlib
-import functools
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +8,9 @@ import pytest
 
 import gpupool as gp
 from gpupool.bench import workloads
-from gpupool.cuda import compiler
 from gpupool.cuda.plan.gpu import EXAMPLES, H100, REGISTERS
 from gpupool.explanation import plans
+from tests.cuda.common import photograph_sizes, resources
 
 WORKLOADS = workloads.load()
 MOST_STACK_BYTES = 64
@@ -26,20 +24,6 @@ def planned(workload, gpu=H100):
 
 def launches(workload, gpu=H100):
     return [launch for plan in planned(workload, gpu) for launch in plan.launches]
-
-
-@functools.cache
-def report(source, constants, target):
-    return compiler.build(source, constants, target)[1]
-
-
-def resources(launch, gpu):
-    """(registers, stack bytes, static shared bytes). The stack holds the spills, and arrays that miss registers."""
-    text = report(launch.source, launch.constants, gpu.target)
-    assert not re.search("warning|Performance Loss", text), text
-    own = re.search(rf"properties for {launch.entry}\b\D+(\d+) bytes stack.*?Used (\d+) registers([^\n]*)", text, re.S)
-    static = re.search(r"(\d+) bytes smem", own[3])
-    return int(own[2]), int(own[1]), int(static[1]) if static else 0
 
 
 @each_workload
@@ -75,8 +59,8 @@ def test_its_planned_kernels_are_right(gpu, workload):
 @pytest.mark.parametrize("layout", ["HWC", "CHW"])
 @pytest.mark.parametrize("op", [gp.conv2d, gp.max_pool2d])
 def test_a_hundred_photographs_share_a_few_kernels(op, layout, dtype):
-    rng, variants = np.random.default_rng(0), set()
-    for height, width in rng.integers(300, 4000, (100, 2)).tolist():
+    variants = set()
+    for height, width in photograph_sizes():
         photograph = np.empty([{"H": height, "W": width, "C": 3}[letter] for letter in layout], dtype)
         window = np.ones((1, 3, 3, 3), np.float32) if op is gp.conv2d else 2
         (plan,) = plans(op, photograph, window, layout=layout)

@@ -1,5 +1,6 @@
 """Layers for the weight-gradient kernels, which run as that step alone so that no other kernel is compiled."""
 
+import functools
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -11,6 +12,7 @@ from gpupool.cuda.plan.planner import plan_task
 from gpupool.problem import BORDERS, Convolution, sliding_axes
 from gpupool.reference.conv import weight_gradient
 from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, View, inverse
+from tests import calls
 from tests.devices import TOLERANCES, assert_close
 
 GENERAL, DIRECT, MMA, WIDE = "weight_grad_general", "weight_grad_direct", "weight_grad_mma", "weight_grad_wide"
@@ -89,8 +91,7 @@ def check(gpu, kernel, layer, images=None, holes=False, **options):
 def random_layer(seed, tensor_cores):
     rng = np.random.default_rng(seed)
 
-    def pick(*options):
-        return options[rng.integers(len(options))]
+    pick = functools.partial(calls.pick, rng)
 
     def each_axis(*options):
         return tuple(pick(*options) for _ in range(rank))
