@@ -31,7 +31,8 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     shape = operation.result_shape(x.shape, () if call.weight is None else call.weight.shape)
     lines = [f"{op.__name__}: {x.shape} {x.dtype.name} to {shape} {operation.dtype.name}"]
     if arrays.is_dask(x):
-        chunks = f'lazy: {x.npartitions} Dask chunks, each run where it is under the "{get_backend()}" backend'
+        count = counted(x.npartitions, "Dask chunk")
+        chunks = f'lazy: {count}, each run where it is under the "{get_backend()}" backend'
         return "\n".join([*lines, chunks])
     if arrays.on_device(x) and get_backend() != "numpy":
         verdict = host.Verdict(True, "the input is on the GPU")

@@ -1,6 +1,6 @@
 // The gradient of pooling with run-time sizes and strides. Each cell gathers from its windows, in a fixed order.
-#include "pool/indices.cuh"
 #include "common/geometry.cuh"
+#include "pool/indices.cuh"
 
 struct Sizes {
   i64 cells, channels, channels_last, count_padding, divisor;

@@ -2,9 +2,9 @@
 //
 // A team of threads shares each window. Where that would still leave the GPU idle, as on one huge plane, several
 // blocks split the window, and a second launch merges their states in a fixed order.
-#include "pool/indices.cuh"
 #include "common/geometry.cuh"
 #include "common/team.cuh"
+#include "pool/indices.cuh"
 
 using Reduce = Reducer<KIND, VALUE, OMIT, LOCATED, i64>;
 using State = Reduce::State;

@@ -72,7 +72,7 @@ struct Tile {
   DEVICE Tile(u32 index, const ArrayLayout& dy) {
     left = take_digit(index, ceil_div(known<DyBox::WIDTH, u32>(dy.width), DyBox::COLUMNS)) * DyBox::COLUMNS;
     top = take_digit(index, ceil_div(known<DyBox::HEIGHT, u32>(dy.height), DyBox::ROWS)) * DyBox::ROWS;
-    plane = VOLUME ? take_digit(index, dy.depth) : 0;
+    plane = HAS_DEPTH ? take_digit(index, dy.depth) : 0;
     image = index * DyBox::IMAGES;
   }
 
@@ -82,7 +82,7 @@ struct Tile {
 
   DEVICE Corner x_corner(const Sizes& sizes, const Part& part) const {
     const int depth = plane * STRIDE_D + int(part.d) * DILATION_D - BEFORE_D;
-    const int x_plane = VOLUME ? border_cell(XBox::BORDER, depth, int(sizes.x.depth)) : 0;
+    const int x_plane = HAS_DEPTH ? border_cell(XBox::BORDER, depth, int(sizes.x.depth)) : 0;
     return {x_plane < 0 ? 0 : int(sizes.batch),
             image,
             int(part.group * GROUP_CHANNELS + part.channel),

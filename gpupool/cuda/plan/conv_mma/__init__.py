@@ -117,10 +117,10 @@ def _runs(pool: Axis, tile_rows: int, strips: int, walkers: int) -> tuple[int, i
 
 
 def _problem_constants(step: ConvStep, shape: Shape) -> Constants:
-    depth, height, _ = step.problem.axes
+    depth, height, width = step.problem.axes
     knows_planes = shape.is_known and depth.size == 1
     return (
-        *per_axis(map(window_constants, step.problem.axes)),
+        *per_axis((constants(KERNEL=depth.kernel), window_constants(height), window_constants(width))),
         *plane_constants(step, knows_rows=shape.is_known or height == Axis(), knows_columns=shape.is_known),
         *constants(
             INPUT=type_name(step.x.dtype),

@@ -7,7 +7,7 @@ from gpupool import dtypes
 from gpupool.cuda.plan import copy_engine
 from gpupool.cuda.plan.copy_engine import LARGEST_COUNT, ROW_BYTES, ROW_CELLS, THREADS
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import Context, Launch, constants, divider, flatten, require
+from gpupool.cuda.plan.launch import Context, Launch, constants, counted, divider, flatten, require
 from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK
 from gpupool.cuda.plan.steps import WeightGradientStep
 from gpupool.cuda.plan.tensor_cores import BF16, F16, UNIT_BYTES
@@ -85,7 +85,8 @@ def _launch(step: WeightGradientStep, tile: Tile, partials: View, gpu: Gpu) -> L
         map(divider, (*_part_counts(step, tile), _tap_panels(step))),
         (step.group_channels, step.group_filters, step.problem.taps, _steps(step), tile.splits),
     )
-    summary = f"Hopper copy engine: {tile.filters} filters x {tile.columns} channels and taps, {tile.splits} splits"
+    splits = counted(tile.splits, "split")
+    summary = f"Hopper copy engine: {tile.filters} filters x {tile.columns} channels and taps, {splits}"
     name, arrays = "weight_grad_wide", (step.x, step.dy, partials)
     return Launch(f"{name}.cu", name, macros, (blocks,), THREADS, arrays, sizes, shared_bytes, summary, maps)
 
