@@ -44,7 +44,7 @@ def _place(array: Array) -> str:
 
 def _shares_cells(out: Array, array: Array) -> bool:
     """In memory, in a mask, or in a file that is mapped twice."""
-    masks = [np.ma.getmask(each) for each in (out, array) if arrays.is_masked(each)]
+    masks: list[Any] = [np.ma.getmask(each) for each in (out, array) if arrays.is_masked(each)]
     if len(masks) == 2 and all(mask.ndim for mask in masks) and _overlap(*masks):
         return True
     ours, theirs = _mapping(out), _mapping(array)

@@ -12,6 +12,7 @@ from gpupool.cuda.executable import CACHED_CALLS
 from gpupool.torch import bridge, ops
 
 _DTYPE_NAMES = {own: numpy.name for numpy, own in bridge.TORCH_DTYPES.items()}
+_apply: Callable[..., tuple[Tensor, ...]] = ops.Direct.apply
 _spelled = functools.lru_cache(CACHED_CALLS)(ops.spell)
 
 
@@ -74,7 +75,7 @@ def _perform(options: tuple[Any, ...], input: Tensor, weight: Tensor | None, bia
         result, indices = bridge.run(ops.operation_of, options, (input, weight, bias))
         return result if indices is None else (result, indices)
     if direct:
-        result, indices, _, _ = ops.Direct.apply(input, weight, bias, _spelled(options), saves)
+        result, indices, _, _ = _apply(input, weight, bias, _spelled(options), saves)
     else:
         _refuse_tangents(input, weight, bias)
         result, indices, _, _ = torch.ops.gpupool.forward(input, weight, bias, ops.spell(options), saves)
