@@ -117,6 +117,10 @@ class Windows:
         return tuple(axis.out for axis in self.axes)
 
     @property
+    def has_depth(self) -> bool:
+        return not (self.axes[0].is_identity and self.axes[0].size == 1)
+
+    @property
     def taps(self) -> int:
         return math.prod(axis.kernel for axis in self.axes)
 

@@ -63,6 +63,7 @@ def _underfilled(workload: Workload, launches: Sequence[Launch]) -> Iterator[Gap
     major_cells = MINOR_SHARE * math.prod(workload.shape)
     major = [launch for launch in launches if max(view.size for view in launch.arrays if view) >= major_cells]
     largest = {launch.source: launch for launch in sorted(major, key=lambda launch: math.prod(launch.grid))}
+    largest.pop("fold.cu", None)  # it is given whole arrays, but touches only their rims
     for source, launch in largest.items():
         blocks = math.prod(launch.grid)
         if blocks < (1 - IDLE_SHARE) * H100.multiprocessors:

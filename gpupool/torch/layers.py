@@ -72,7 +72,7 @@ class _Convolution(_Layer):
         if not repays(traffic, 2 * positions * weight.numel(), dtype, training, tf32):
             return None
         gpu = device.describe(input.device.index or 0)
-        exact = dtype.itemsize >= 4 and not tf32
+        exact = not tf32 if dtype == torch.float32 else dtype == torch.float64 and not training
         faster = convolves_faster(weight.shape, self.groups, self.stride, exact, channels_last, training, gpu)
         return ("tf32" if tf32 else "exact") if faster else None
 

@@ -31,7 +31,7 @@ def convolves_faster(
     training: bool,
     gpu: Gpu,
 ) -> bool:
-    """`exact` is float64, or float32 with TF32 off."""
+    """`exact` is float32 with TF32 off, or float64 that needs no weight gradient."""
     filters, channels, *kernel = weight_shape
     if max(stride) > 2:  # a patch embedding is one matrix product, at which cuDNN is good
         return False

@@ -167,6 +167,8 @@ struct Finisher {
   DEVICE void finish(Sums& sums, const Sizes& sizes, const Cursor& at, const Warp& warp, Element* trade) {
     const int top = at.row(sizes) + warp.row, left = at.column() + warp.column, image = at.image + warp.image;
     if (IMAGES > 1 && image >= int(sizes.batch)) return;
+    // The branch also keeps ptxas from mixing the stores into a long run of products, for which it lacks registers.
+    if (JOBS == 1 && Encoding::HALVES && STEPS > 8 && !CARRIED_ROWS && top >= sizes.result_rows()) return;
     change_each(sums, [&](Sum value, int f, int, int) { return Finish::enter(value, bias[f]); });
     if (POOL_IS_PADDED) blank_padding(sums, sizes, top, left);
     if (CARRIED_ROWS && at.turn == 0) forget();

@@ -24,7 +24,7 @@ from gpupool.views import View
 
 _SENT_ROWS = 16
 _OUTGOING_BYTES = 8 * 2 * _SENT_ROWS * ROW_BYTES
-_TILE_CYCLES = 600
+_TILE_CLOCKS = 600
 _BALANCED_PRODUCTS_A_BYTE = 127
 
 
@@ -48,7 +48,7 @@ _TILES = (Tile(1, 256), Tile(2, 128), Tile(1, 192), Tile(1, 128), Tile(2, 64), T
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
     how = _accept(step, context)
-    tile = context.tile(min(_candidates(step), key=lambda tile: _cycles(step, tile, context.gpu)))
+    tile = context.tile(min(_candidates(step), key=lambda tile: _clocks(step, tile, context.gpu)))
     repacking, weight = _with_readable_weight(step, context)
     part = slices.sliced(step, tile.slices, context.scratch)
     return [*repacking, _launch(part, weight, tile, how, context), *slices.finish(step, part.y)]
@@ -66,7 +66,7 @@ def _launch(step: ConvStep, weight: View, tile: Tile, how: tensor_cores.Math, co
         POSITION_BLOCKS=tile.position_blocks,
         TILE_FILTERS=tile.filters,
         TILE_STEPS=_steps(step),
-        HAS_DEPTH=copy_engine.has_depth(step.problem),
+        HAS_DEPTH=step.problem.has_depth,
         IS_EVEN=result_map is not None,
         IS_SLICED=tile.slices > 1,
         STAGES=stages,
@@ -106,12 +106,12 @@ def _accept(step: ConvStep, context: Context) -> tensor_cores.Math:
 
 
 def _steps(step: ConvStep) -> int:
-    return int(step.problem.taps * ceil_div(step.group_channels, ROW_CELLS))
+    return step.problem.taps * ceil_div(step.group_channels, ROW_CELLS)
 
 
 def _tiles(step: ConvStep, tile: Tile) -> int:
     runs = ceil_div(copy_engine.positions(step.y), tile.positions)
-    return int(runs * ceil_div(step.group_filters, tile.filters) * step.groups)
+    return runs * ceil_div(step.group_filters, tile.filters) * step.groups
 
 
 def _candidates(step: ConvStep) -> list[Tile]:
@@ -121,11 +121,11 @@ def _candidates(step: ConvStep) -> list[Tile]:
     return [replace(tile, slices=count) for count in slices.counts(step, ROW_CELLS) for tile in tiles]
 
 
-def _cycles(step: ConvStep, tile: Tile, gpu: Gpu) -> float:
+def _clocks(step: ConvStep, tile: Tile, gpu: Gpu) -> float:
     """A tile ends with stores that nothing hides."""
     tiles = _tiles(step, tile) * tile.slices
-    stage = copy_engine.stage_cycles(tile.positions, tile.filters, tiles, gpu)
-    each = _steps(step) / tile.slices * stage + tile.positions * tile.filters / 32 + _TILE_CYCLES
+    stage = copy_engine.stage_clocks(tile.positions, tile.filters, tiles, gpu)
+    each = _steps(step) / tile.slices * stage + tile.positions * tile.filters / 32 + _TILE_CLOCKS
     return float(ceil_div(tiles, gpu.multiprocessors) * each + slices.finishing_clocks(step, tile.slices, gpu))
 
 

@@ -37,7 +37,7 @@ def positions(y: View) -> int:
     return y.shape[N] * math.prod(y.shape[D:])
 
 
-def stage_cycles(rows: int, columns: int, blocks: int, gpu: Gpu) -> float:
+def stage_clocks(rows: int, columns: int, blocks: int, gpu: Gpu) -> float:
     """For 64 terms of each sum of a tile, which wait for the tensor cores or for L2."""
     l2_rate = L2_BYTES_A_CLOCK * min(max(gpu.multiprocessors / blocks, 1), 1.5)
     products, fetching = rows * columns / 32, (rows + columns) * ROW_BYTES / l2_rate
@@ -47,11 +47,6 @@ def stage_cycles(rows: int, columns: int, blocks: int, gpu: Gpu) -> float:
 def window_words(problem: Convolution) -> tuple[int, ...]:
     """A `Windows` of copy_engine.cuh."""
     return flatten((divider(axis.out), axis.kernel, axis.stride, axis.dilation, axis.before) for axis in _axes(problem))
-
-
-def has_depth(problem: Convolution) -> bool:
-    depth = problem.axes[0]
-    return not (depth.is_identity and depth.size == 1)
 
 
 def _axes(problem: Convolution) -> list[Axis]:
@@ -83,7 +78,7 @@ def even_step(view: View, *axes: int) -> int | None:
 
 
 def input_map(problem: Convolution, x: View, rows: int) -> TensorMap:
-    spatial = (W, H, D) if has_depth(problem) else (W, H)
+    spatial = (W, H, D) if problem.has_depth else (W, H)
     axes = [_axes(problem)[axis - D] for axis in spatial]
     sizes = tuple(x.shape[axis] for axis in (C, *spatial, N))
     strides = byte_strides(sizes, tuple(x.steps[axis] for axis in (*spatial, N)))

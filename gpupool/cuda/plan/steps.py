@@ -132,11 +132,6 @@ class _Filtering:
         return self.weight_shape[2]
 
     @property
-    def has_depth(self) -> bool:
-        depth = self.problem.axes[0]
-        return not (depth.is_identity and depth.size == 1)
-
-    @property
     def is_pointwise(self) -> bool:
         return all(axis.is_identity for axis in self.problem.axes)
 

@@ -11,7 +11,7 @@ THREADS = 256
 _FEWEST_TERMS_OF_A_THREAD = 8  # fewer would not repay a thread's set-up
 _MOST_TERMS_OF_A_THREAD = 1024  # more would lose digits in one running sum
 # About 4 µs of a general kernel on an H100. Below that a compile for the problem at hand cannot repay itself.
-_SMALL_TERMS = 4_000_000
+_SMALL_TERMS = 2_000_000
 _TERMS_OF_AN_OUTPUT = 12  # that cost as much as finding an output's place
 
 

@@ -166,7 +166,7 @@ def plane_constants(step: ConvStep, knows_rows: bool, knows_columns: bool) -> Co
         CHANNELS=step.group_channels,
         FILTERS=step.group_filters,
         CHANNELS_LAST=step.channels_last,
-        HAS_DEPTH=step.has_depth,
+        HAS_DEPTH=step.problem.has_depth,
         PAD_TOP=known(height.before, knows_rows),
         PAD_LEFT=width.before,
         HEIGHT=known(height.size, knows_rows),

@@ -57,8 +57,12 @@ def _filling(shape: Shape, tile: Tile, gpu: Gpu) -> Tile:
 
 
 def is_sparse(shape: Shape, tile: Tile, gpu: Gpu) -> bool:
-    """Whether so few threads would work that the general kernel, which divides a sum among threads, is faster."""
-    return _lacks_threads(shape, tile, _FEWEST_THREADS * gpu.multiprocessors)
+    """Whether so few threads would work that the general kernel, which divides a sum among threads, is faster.
+
+    A fused pool gives way sooner, since the convolution alone has several times the results.
+    """
+    wanted = _BUSY_THREADS // 4 if shape.step.problem.pool else _FEWEST_THREADS
+    return _lacks_threads(shape, tile, wanted * gpu.multiprocessors)
 
 
 def _lacks_threads(shape: Shape, tile: Tile, wanted: int) -> bool:

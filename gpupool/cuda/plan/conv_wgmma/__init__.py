@@ -141,14 +141,14 @@ def _launches(layout: Layout, context: Context) -> list[Launch]:
 
 
 def _problem_constants(step: ConvStep, is_known: bool) -> Constants:
-    knows_channel_steps = step.channels_last or (is_known and not step.has_depth)
+    knows_channel_steps = step.channels_last or (is_known and not step.problem.has_depth)
     return (
         *per_axis(map(window_constants, step.problem.axes)),
         *plane_constants(step, knows_rows=is_known, knows_columns=is_known),
         *constants(
             OUTPUT=type_name(step.y.dtype),
             GROUPS=step.groups,
-            RESULT_DEPTH=known(1, not step.has_depth),
+            RESULT_DEPTH=known(1, not step.problem.has_depth),
             X_STEP_C=known(step.x.steps[C], knows_channel_steps),
             Y_STEP_C=known(step.y.steps[C], knows_channel_steps),
             POOL_DIVISOR=uniform_divisor(step.problem.pool),

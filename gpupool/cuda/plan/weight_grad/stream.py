@@ -310,7 +310,7 @@ class Stream:
             BUNDLE=part.bundle,
             TAPS_H=part.taps_h,
             TAPS_W=part.taps_w,
-            HAS_DEPTH=step.has_depth,
+            HAS_DEPTH=step.problem.has_depth,
         )
         values += per_axis(window_constants(axis) + constants(BEFORE=axis.before) for axis in step.problem.axes)
         values += self._box_constants("X", self.x, step.x, outline.channels)

@@ -19,7 +19,7 @@ from gpupool.views import View
 _STEP_POSITIONS = 64
 _NOMINAL_POSITIONS = 2**16  # by which the tile is chosen, so that no batch or plane causes a compile
 _PARTIAL_ORDER = (0, 1, 3, 4, 5, 2)  # channels last
-_BLOCK_CYCLES = 2000  # until the first stage is full
+_BLOCK_CLOCKS = 2000  # until the first stage is full
 _SPARE_WAVES = 2  # that more splits may add to even out the last one, each at the price of its partial sums
 # Below these, weight_grad_mma is as fast. Where windows overlap, it fetches a cell once for all taps.
 _FEWEST_PRODUCTS_A_BYTE = 24
@@ -76,7 +76,7 @@ def _launch(step: WeightGradientStep, tile: Tile, partials: View, gpu: Gpu) -> L
         MATH=f"Math::{(BF16 if dtypes.is_bfloat16(step.x.dtype) else F16).name}",
         FILTER_BLOCKS=tile.filter_blocks,
         X_PANELS=tile.panels,
-        HAS_DEPTH=copy_engine.has_depth(step.problem),
+        HAS_DEPTH=step.problem.has_depth,
         STAGES=stages,
         SHARED_BYTES=shared_bytes,
     )
@@ -92,11 +92,11 @@ def _launch(step: WeightGradientStep, tile: Tile, partials: View, gpu: Gpu) -> L
 
 
 def _steps(step: WeightGradientStep) -> int:
-    return int(ceil_div(copy_engine.positions(step.dy), _STEP_POSITIONS))
+    return ceil_div(copy_engine.positions(step.dy), _STEP_POSITIONS)
 
 
 def _tap_panels(step: WeightGradientStep) -> int:
-    return int(ceil_div(step.group_channels, ROW_CELLS))
+    return ceil_div(step.group_channels, ROW_CELLS)
 
 
 def _part_counts(step: WeightGradientStep, tile: Tile) -> tuple[int, int, int]:
@@ -111,7 +111,7 @@ def _parts(step: WeightGradientStep, tile: Tile) -> int:
 
 def _quickest(step: WeightGradientStep, tiles: tuple[Tile, ...], positions: int, gpu: Gpu) -> Tile:
     split = (replace(tile, splits=count) for tile in tiles for count in _splits(_parts(step, tile), positions, gpu))
-    return min(split, key=lambda tile: _cycles(tile, _parts(step, tile) * tile.splits, positions, gpu))
+    return min(split, key=lambda tile: _clocks(tile, _parts(step, tile) * tile.splits, positions, gpu))
 
 
 def _splits(parts: int, positions: int, gpu: Gpu) -> list[int]:
@@ -122,10 +122,10 @@ def _splits(parts: int, positions: int, gpu: Gpu) -> list[int]:
     return [min(max(int(count * gpu.multiprocessors) // parts, fewest), most) for count in waves]
 
 
-def _cycles(tile: Tile, blocks: int, positions: int, gpu: Gpu) -> float:
+def _clocks(tile: Tile, blocks: int, positions: int, gpu: Gpu) -> float:
     """Nothing hides a block's first stage or its stores, and the finishing pass reads those again."""
     steps = ceil_div(positions, _STEP_POSITIONS * tile.splits)
-    multiplying = steps * copy_engine.stage_cycles(tile.filters, tile.columns, blocks, gpu)
+    multiplying = steps * copy_engine.stage_clocks(tile.filters, tile.columns, blocks, gpu)
     moving = 4 * tile.filters * tile.columns / L2_BYTES_A_CLOCK
     waves = ceil_div(blocks, gpu.multiprocessors)
-    return float(waves * (_BLOCK_CYCLES + multiplying + moving) + 2 * moving * blocks / gpu.multiprocessors)
+    return float(waves * (_BLOCK_CLOCKS + multiplying + moving) + 2 * moving * blocks / gpu.multiprocessors)
