@@ -23,6 +23,7 @@ FORWARD = [
     ("conv_wgmma", {}, gp.conv2d, *WIDE),
     ("conv_wide", {"slices": 2}, gp.conv2d, *WIDE),
     ("pool", {}, gp.max_pool2d, PLANES, 2),
+    ("pool", {}, gp.max_pool1d, np.asfortranarray(rng.standard_normal((40, 1, 1700))), 1),
     ("pool_bins", {}, gp.adaptive_avg_pool1d, rng.standard_normal(2**18), 1),
     ("pool_wide", {}, gp.max_pool2d, PLANES, 9, 1),
     ("pool_general", {}, gp.adaptive_avg_pool1d, rng.standard_normal(2**14), 1),

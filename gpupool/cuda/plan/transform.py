@@ -1,4 +1,4 @@
-"""Plans transform.cu: elementwise copies, conversions, activations and slopes between arrays of any strides."""
+"""Plans transform.cu and transpose.cu: copies, conversions, activations and slopes between arrays of any strides."""
 
 import math
 from dataclasses import replace
@@ -12,6 +12,7 @@ _THREADS = 256
 _RANKS = (3, 6, 9)  # that the kernel is compiled for
 _ROWS = 4  # that a thread moves, so that it works out its place once for several cells
 _LINE_CELLS = 4096  # into which one long run is folded
+_SQUARE_SIDE = 64  # of a block that transposes
 _FEW_CELLS = 2**16  # below which one scalar kernel serves every alignment
 
 
@@ -55,6 +56,8 @@ def _launch(target: View, source: View | None, gradient: View | None, activation
     order = (*(axis for axis in outer if axis != rank - 1), rank - 1)
     arrays = [view and view.reshape(shape).transpose(order) for view in (target, source, gradient)]
     given = [view for view in arrays if view]
+    if source and not activation and _suits_squares(given[0], given[1]):
+        return _transposing(given[0], given[1])
     widest = WIDEST_ACCESS // max(view.itemsize for view in given) if target.size > _FEW_CELLS else 1
     width = math.gcd(widest, *(view.vector_width(rank - 1) for view in given))
     *blocks, rows, columns = given[0].shape
@@ -79,4 +82,25 @@ def _launch(target: View, source: View | None, gradient: View | None, activation
         tuple(arrays),
         flatten(items, activation_code(activation), given[0].shape, ((view or given[0]).steps for view in arrays)),
         summary=f"elementwise, {width} at a time",
+    )
+
+
+def _suits_squares(target: View, source: View) -> bool:
+    """Whether a large source lies along the target's rows, and both axes fill a good part of a square."""
+    row_step, column_step = map(abs, source.steps[-2:])
+    return target.size > _FEW_CELLS and 0 < row_step < column_step and 4 * min(target.shape[-2:]) >= _SQUARE_SIDE
+
+
+def _transposing(target: View, source: View) -> Launch:
+    *outer, rows, columns = target.shape
+    types = {"INPUT": type_name(source.dtype), "OUTPUT": type_name(target.dtype)}
+    return Launch(
+        "transpose.cu",
+        "transpose",
+        constants(**types, THREADS=_THREADS, RANK=target.ndim, SIDE=_SQUARE_SIDE),
+        (math.prod(outer) * ceil_div(rows, _SQUARE_SIDE) * ceil_div(columns, _SQUARE_SIDE),),
+        _THREADS,
+        (target, source),
+        flatten(target.shape, target.steps, source.steps),
+        summary=f"transposes squares of {_SQUARE_SIDE}",
     )
