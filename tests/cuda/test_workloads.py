@@ -45,7 +45,7 @@ def test_its_scratch_is_small(workload):
 
 @each_workload
 def test_its_planned_kernels_are_right(gpu, workload):
-    """At full size on a GPU, and with the same kernels at a reduced size in the emulator."""
+    """On a GPU at a size that NumPy can check, and in the emulator with the same kernels at a tiny one."""
     emulated = gpu.name == "emulated"
     small = workload.reduced() if emulated else workload.reduced(cells=2**24, operations=2**33)
     with contextlib.ExitStack() as forced:
