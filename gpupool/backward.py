@@ -8,8 +8,7 @@ from gpupool import dtypes
 from gpupool.dtypes import INT64, UINT8, DType
 from gpupool.engine import Engine, as_dtype
 from gpupool.operation import Operation, convolve
-from gpupool.problem import Axis, Convolution, Pooling
-from gpupool.transposed import convolve_transposed
+from gpupool.problem import Axis, Convolution, Pooling, pooling_of
 from gpupool.views import Array, Order, Shape, memory_order
 
 # Their results have the slope of their arguments, so the convolution can apply them and save just the results.
@@ -72,8 +71,7 @@ class Forward:
 
     @property
     def _pool(self) -> Pooling | None:
-        problem = self.operation.problem
-        return problem if isinstance(problem, Pooling) else problem.pool
+        return pooling_of(self.operation.problem)
 
     @property
     def _activates_at_once(self) -> bool:
@@ -109,6 +107,11 @@ class Backward:
     input: Blueprint | None
     weight: Blueprint | None = None
     bias: Blueprint | None = None
+
+    @staticmethod
+    def of(operation: Operation, *operands: Array | None) -> "Backward":
+        """For the gradient of each of (input, weight, bias) that is not None."""
+        return Backward(operation, *(None if a is None else Blueprint.of(a, operation.dtype) for a in operands))
 
     def __call__(
         self, engine: Engine, grad: Array, input: Array, weight: Array, sums: Array | None, argmax: Array | None
@@ -181,7 +184,7 @@ def _convolve_backwards(engine: Engine, problem: Convolution, dy: Array, weight:
     axes = tuple(replace(axis, size=axis.before + axis.size + axis.after, before=0, after=0) for axis in problem.axes)
     backwards = replace(backwards, axes=axes)
     padded = engine.empty((*dx.shape[:2], *backwards.sizes), dx.dtype, memory_order(dx, memory_order(dy)))
-    convolve_transposed(engine, backwards, dy, weight, None, padded)
+    convolve(engine, backwards, dy, weight, None, padded)
     engine.fold(problem, padded, dx)
 
 

@@ -19,10 +19,6 @@ from gpupool.views import Array, Shape
 Box: TypeAlias = tuple[range, ...]
 
 
-def pooling_of(problem: Problem) -> Pooling | None:
-    return problem.pool if isinstance(problem, Convolution) else problem
-
-
 def border_of(problem: Problem) -> str:
     return problem.border if isinstance(problem, Convolution) else "zeros"
 

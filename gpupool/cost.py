@@ -6,8 +6,8 @@ They come from shapes and dtypes alone, never from a clock or from what is loade
 import math
 
 from gpupool import dtypes, slabs
-from gpupool.chunks import Job, pooling_of
-from gpupool.problem import Convolution
+from gpupool.chunks import Job
+from gpupool.problem import Convolution, pooling_of
 
 # Importing CuPy, starting a context and a first compile take a second or more, once. A call bears a hundredth of one.
 START_SECONDS = 0.01

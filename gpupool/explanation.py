@@ -5,7 +5,7 @@ from typing import Any
 
 from gpupool import arrays, dtypes, host
 from gpupool.backend import get_backend
-from gpupool.backward import Backward, Blueprint, Forward
+from gpupool.backward import Backward, Forward
 from gpupool.chunks import Job
 from gpupool.cuda import device, streaming
 from gpupool.cuda.device import Signature
@@ -65,7 +65,7 @@ def plans(op: Callable[..., Any], /, *args: Any, gpu: Gpu = H100, gradients: boo
         return [plan_task(operation, [*signatures, _signature(call.out)], gpu)]
     forward = plan_task(Forward(operation), signatures, gpu)
     result, _, *saved = map(_signature, forward.results)
-    backward = Backward(operation, *(None if a is None else Blueprint.of(a, operation.dtype) for a in given))
+    backward = Backward.of(operation, *given)
     return [forward, plan_task(backward, [result, *signatures[:2], *saved], gpu)]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpupool import arrays, dtypes, host, reference
 from gpupool.backend import get_backend
-from gpupool.backward import Backward, Blueprint, Forward
+from gpupool.backward import Backward, Forward
 from gpupool.cuda import device, executable
 from gpupool.dispatch import Call, checked, request_of
 from gpupool.views import Array
@@ -27,7 +27,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Call
     call = checked(rules, options, operands)
     _refuse_what_has_no_gradient(call)
     operation, given = call.operation, call[1:4]
-    backward = Backward(operation, *(None if a is None else Blueprint.of(a, operation.dtype) for a in given))
+    backward = Backward.of(operation, *given)
     worker = _worker(call)
     run: Callable[..., tuple[Any, ...]] = reference.run if worker is None else executable.run
 

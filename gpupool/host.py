@@ -8,12 +8,12 @@ import numpy as np
 
 from gpupool import arrays, cost, masked, partials, reference, slabs
 from gpupool.backend import get_backend
-from gpupool.chunks import Job, Piece, border_of, pooling_of
+from gpupool.chunks import Job, Piece, border_of
 from gpupool.cuda import device, streaming
 from gpupool.masked import Run
 from gpupool.operation import Operation
 from gpupool.partials import Outcome
-from gpupool.problem import Convolution
+from gpupool.problem import Convolution, pooling_of
 from gpupool.views import Array
 
 BLOCK_BYTES = 32 * 2**20

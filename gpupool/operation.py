@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gpupool.dtypes import INT64, DType
 from gpupool.engine import Engine, as_dtype
 from gpupool.operands import Filters, Layout
-from gpupool.problem import Convolution, Problem
+from gpupool.problem import Convolution, Problem, pooling_of
 from gpupool.transposed import convolve_transposed
 from gpupool.views import Array, Order, Shape, broadcast, memory_order
 
@@ -49,7 +49,7 @@ class Operation:
         return replace(self, problem=replace(self.problem, in_float64=True))
 
     def require_gradient(self) -> None:
-        pool = self.problem.pool if isinstance(self.problem, Convolution) else self.problem
+        pool = pooling_of(self.problem)
         if self.interpolates or (pool and pool.omit):
             raise ValueError('gradients need the default nan_policy, "propagate"')
 

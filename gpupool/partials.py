@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupool import arrays, dtypes, masked, reference
-from gpupool.chunks import Box, Job, Piece, pooling_of
+from gpupool.chunks import Box, Job, Piece
 from gpupool.masked import Run
 from gpupool.operands import Layout
 from gpupool.operation import Operation
-from gpupool.problem import Axis, Convolution, Pooling
+from gpupool.problem import Axis, Convolution, Pooling, pooling_of
 from gpupool.reference.pool import divisors
 from gpupool.views import Array
 

@@ -181,6 +181,10 @@ def ceil_div(a: int | NDArray[np.int64], b: int) -> int | NDArray[np.int64]:
     return (a + b - 1) // b
 
 
+def pooling_of(problem: Problem) -> Pooling | None:
+    return problem.pool if isinstance(problem, Convolution) else problem
+
+
 def border_cells(positions: NDArray[np.int64], size: int, border: str) -> NDArray[np.int64]:
     """The cell that stands at each position of an axis extended by `border`, or -1 for a zero."""
     if border == "zeros":

@@ -81,7 +81,7 @@ def _backward_task(settings: tuple[Any, ...], grad: Any, input: Any, weight: Any
     operation = operation_of(_options(call), input, weight)
     bias = None if bias_shape is None else View.dense(0, bridge.numpy_dtype(bias_dtype), bias_shape)
     wanted = (replace(input, steps=input_strides) if of_input else None, weight if of_weight else None, bias)
-    return Backward(operation, *(Blueprint.of(view, operation.dtype) if view else None for view in wanted))
+    return Backward.of(operation, *wanted)
 
 
 def _filled(results: list[Any], count: int, like: Tensor) -> tuple[Tensor, ...]:
