@@ -80,12 +80,6 @@ struct Axis {
   }
 };
 
-// A window of a pool that is fused to a convolution, over an axis of `size` sums.
-template <int KERNEL, int STRIDE, int BEFORE>
-DEVICE Span fused_window(i64 size, i64 after, i64 index) {
-  return Axis{size, 0, KERNEL, STRIDE, 1, BEFORE, after, 0, 0, 0}.window(index);
-}
-
 // What an average over a window divides by. An `override` of 0 is none.
 DEVICE i64 divisor_of(Span d, Span h, Span w, bool count_padding, i64 override) {
   if (override) return override;

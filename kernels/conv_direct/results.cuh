@@ -6,9 +6,7 @@
 // Starting from the bias saves an addition, which counts in a short sum. A long one would lose digits to a large bias.
 constexpr bool STARTS_FROM_BIAS =
     HAS_BIAS && !INTERPOLATE && i64(GROUP_CHANNELS) * KERNEL_D * KERNEL_H * KERNEL_W <= 128;
-using Finish = Epilogue<Value, OUTPUT, HAS_BIAS && !STARTS_FROM_BIAS, ACTIVATION, POOL_KIND>;
-
-constexpr i64 FIXED_DIVISOR = DIVISOR ? DIVISOR : POOL_D * POOL_H * POOL_W;
+using Finish = Epilogue<Value, OUTPUT, HAS_BIAS && !STARTS_FROM_BIAS, ACTIVATION, POOL_KIND, POOL_DIVISOR>;
 
 struct Results {
   const Geometry& geometry;
@@ -48,7 +46,7 @@ struct Results {
     Value sum = sums.sum[y][x][output];
     if constexpr (INTERPOLATE) sum = interpolated(sum, sums.valid_weight[y][x][output], sums.total_weight[output]);
     const Value cell = Finish::enter(sum, bias[output]);
-    if (!POOL_PADDED) return cell;
+    if (!POOL_IS_PADDED) return cell;
     const bool in_depth = is_below(at.d * POOL_STRIDE_D - POOL_BEFORE_D + d, geometry.d.sums);
     const bool in_height = is_below(at.row() * POOL_STRIDE_H - POOL_BEFORE_H + y * ROW_PHASES, geometry.h.sums);
     const bool in_width = is_below(at.w * POOL_STRIDE_W - POOL_BEFORE_W + x, geometry.w.sums);
@@ -56,17 +54,12 @@ struct Results {
   }
 
   DEVICE Value result(int y, int x, int output) const {
-    if constexpr (POOL_PADDED && POOL_KIND == Reduction::Avg) {
-      const Span d = fused_window<POOL_D, POOL_STRIDE_D, POOL_BEFORE_D>(geometry.d.sums, POOL_AFTER_D, at.d);
-      const Span h = fused_window<POOL_H, POOL_STRIDE_H, POOL_BEFORE_H>(geometry.h.sums, POOL_AFTER_H, at.row(y));
-      const Span w = fused_window<POOL_W, POOL_STRIDE_W, POOL_BEFORE_W>(geometry.w.sums, POOL_AFTER_W, at.w + x);
-      const i64 divisor = divisor_of(d, h, w, COUNT_PADDING, DIVISOR);
-      return Finish::leave(pooled[y][x][output], bias[output], divisor);
-    } else if constexpr (POOL_KIND == Reduction::Avg && (FIXED_DIVISOR & (FIXED_DIVISOR - 1)) == 0) {
-      return pooled[y][x][output] * (Value(1) / FIXED_DIVISOR);  // exact, so it needs no correction
-    } else {
-      return Finish::leave(pooled[y][x][output], bias[output], FIXED_DIVISOR);
-    }
+    constexpr bool PADDING = POOL_COUNTS_PADDING;
+    const int d = counted_cells<POOL_D, POOL_STRIDE_D, POOL_BEFORE_D, PADDING>(geometry.d.sums, POOL_AFTER_D, at.d);
+    const int h =
+        counted_cells<POOL_H, POOL_STRIDE_H, POOL_BEFORE_H, PADDING>(geometry.h.sums, POOL_AFTER_H, at.row(y));
+    const int w = counted_cells<POOL_W, POOL_STRIDE_W, POOL_BEFORE_W, PADDING>(geometry.w.sums, POOL_AFTER_W, at.w + x);
+    return Finish::leave(pooled[y][x][output], bias[output], d * h * w);
   }
 
   // Stores line by line. A channels-last line has the thread's outputs interleaved.

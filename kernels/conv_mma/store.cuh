@@ -2,7 +2,7 @@
 #pragma once
 #include "conv_mma/tile.cuh"
 
-using Finish = Epilogue<Sum, Element, HAS_BIAS, ACTIVATION, POOL_KIND>;
+using Finish = Epilogue<Sum, Element, HAS_BIAS, ACTIVATION, POOL_KIND, POOL_DIVISOR>;
 using Reduce = Finish::Reduce;
 using Results = Sum[LANE_FILTERS][LANE_RESULTS];
 
@@ -138,11 +138,10 @@ struct Finisher {
   }
 
   DEVICE static Sum divisor(const Sizes& sizes, int row, int column) {
-    if (POOL_DIVISOR) return Sum(POOL_DIVISOR);
-    const Span rows = fused_window<POOL_H, POOL_STRIDE_H, POOL_TOP>(sizes.sum_rows(), sizes.pool_height.after, row);
-    const Span columns =
-        fused_window<POOL_W, POOL_STRIDE_W, POOL_LEFT>(sizes.sum_columns(), sizes.pool_width.after, column);
-    return int(divisor_of({0, 0, 1, 1}, rows, columns, POOL_COUNTS_PADDING, 0));
+    constexpr bool PADDING = POOL_COUNTS_PADDING;
+    return counted_cells<POOL_H, POOL_STRIDE_H, POOL_TOP, PADDING>(sizes.sum_rows(), sizes.pool_height.after, row) *
+           counted_cells<POOL_W, POOL_STRIDE_W, POOL_LEFT, PADDING>(sizes.sum_columns(), sizes.pool_width.after,
+                                                                    column);
   }
 
   // The windows that end in the lane's sums of one result row, for one filter.

@@ -6,7 +6,7 @@
 
 using Output = OUTPUT;
 constexpr int OUTPUT_UNIT = 16 / sizeof(Output);
-using Finish = Epilogue<f32, Output, HAS_BIAS, ACTIVATION, POOL_KIND>;
+using Finish = Epilogue<f32, Output, HAS_BIAS, ACTIVATION, POOL_KIND, POOL_DIVISOR>;
 using Stored = Vector<Output, STORE_WIDTH>;
 
 // With a pool, a team's positions are a patch of whole rows, ACROSS groups wide. Windows start at every second column,
@@ -28,7 +28,7 @@ struct Results {
     const int half = index / 2 % 2, four = index / 4 * 2 + index % 2;
     if constexpr (!POOLED) return Finish::activated(sums[index], bias[half]);
     if (four >= FOURS) return 0;
-    return Finish::leave(window(four / ACROSS * POOL_STRIDE_H, four % ACROSS, half), bias[half], POOL_DIVISOR);
+    return Finish::leave(window(four / ACROSS * POOL_STRIDE_H, four % ACROSS, half), bias[half]);
   }
 
   DEVICE float window(int row, int group, int half) const {

@@ -76,11 +76,13 @@ ONE_PASS = [
         "overlapping averages",
         (1, 1, 11, 13),
         (2, 1, 3, 3),
-        {"POOL_PADDED": 1, "COUNT_PADDING": 0},
+        {"POOL_DIVISOR": 0},
         activation="gelu",
         pool=gp.Pool("avg", 3, 2, 1, count_include_pad=False),
     ),
-    path("a given divisor", (1, 1, 9, 12), (2, 1, 3, 3), {"DIVISOR": 5}, pool=gp.Pool("avg", 2, divisor_override=5)),
+    path(
+        "a given divisor", (1, 1, 9, 12), (2, 1, 3, 3), {"POOL_DIVISOR": 5}, pool=gp.Pool("avg", 2, divisor_override=5)
+    ),
 ]
 
 

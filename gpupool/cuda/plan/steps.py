@@ -187,10 +187,14 @@ class ConvStep(_Filtering):
 
     def epilogue_constants(self) -> Constants:
         """What `Epilogue` in epilogue.cuh is chosen by."""
+        pool = self.problem.pool
         return constants(
             HAS_BIAS=self.bias is not None,
             ACTIVATION=f"Activation::{enumerator(self.problem.activation)}",
-            POOL_KIND=reduction_constant(self.problem.pool),
+            POOL_KIND=reduction_constant(pool),
+            POOL_DIVISOR=uniform_divisor(pool),
+            POOL_COUNTS_PADDING=bool(pool and pool.count_padding),
+            POOL_IS_PADDED=any(axis.is_padded for axis in self.pool_axes),
         )
 
     def suits_tensor_cores(self, gpu: Gpu) -> bool:

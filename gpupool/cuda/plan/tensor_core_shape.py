@@ -184,5 +184,4 @@ def plane_constants(step: ConvStep, knows_rows: bool, knows_columns: bool) -> Co
         POOL_STRIDE_H=pool_height.stride,
         POOL_TOP=pool_height.before,
         POOL_LEFT=pool_width.before,
-        POOL_IS_PADDED=any(axis.is_padded for axis in step.pool_axes),
     )

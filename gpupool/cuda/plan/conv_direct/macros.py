@@ -89,20 +89,11 @@ def _problem_constants(shape: Shape) -> Constants:
 
 
 def _pool_constants(shape: Shape) -> Constants:
-    pool = shape.step.problem.pool
     windows = (
         constants(POOL=axis.kernel, POOL_STRIDE=axis.stride, POOL_BEFORE=axis.before, POOL_AFTER=axis.after)
         for axis in shape.step.pool_axes
     )
-    return (
-        shape.step.epilogue_constants()
-        + per_axis(windows)
-        + constants(
-            POOL_PADDED=any(axis.pool.is_padded for axis in shape.axes),
-            COUNT_PADDING=bool(pool and pool.count_padding),
-            DIVISOR=(pool and pool.divisor) or 0,
-        )
-    )
+    return shape.step.epilogue_constants() + per_axis(windows)
 
 
 def _tile_constants(block: Block) -> Constants:

@@ -1,7 +1,5 @@
 """Plans conv_mma.cu: convolution on the tensor cores of every GPU from sm_80 on, with pooling fused in."""
 
-import math
-
 from gpupool.cuda.plan import tensor_cores
 from gpupool.cuda.plan.conv_mma.layout import FRAGMENT_WORDS, Layout
 from gpupool.cuda.plan.conv_mma.rules import choose_tile
@@ -51,7 +49,6 @@ def _launches(step: ConvStep, layout: Layout, context: Context) -> list[Launch]:
     macros = (
         *tensor_cores.family_constants(step, layout.shape.math),
         *_problem_constants(step, layout.shape),
-        *_pool_constants(step),
         *_tile_constants(layout),
         *constants(PACKS_ITSELF=packs_itself),
     )
@@ -125,20 +122,10 @@ def _problem_constants(step: ConvStep, shape: Shape) -> Constants:
         *constants(
             INPUT=type_name(step.x.dtype),
             IS_GROUPED=step.groups > 1,
+            POOL_STRIDE_W=shape.columns.pool_stride,
             X_STEP_C=known(step.x.steps[C], shape.input_last or knows_planes),
             Y_STEP_C=known(step.y.steps[C], shape.output_last or knows_planes),
         ),
-    )
-
-
-def _pool_constants(step: ConvStep) -> Constants:
-    """With a divisor of 0 the kernel counts each window's cells."""
-    pool, axes = step.problem.pool, step.pool_axes
-    taps = 0 if any(axis.is_padded for axis in axes) else math.prod(axis.kernel for axis in axes)
-    return constants(
-        POOL_STRIDE_W=axes[2].stride,
-        POOL_COUNTS_PADDING=bool(pool and pool.count_padding),
-        POOL_DIVISOR=(pool and pool.divisor) or taps,
     )
 
 

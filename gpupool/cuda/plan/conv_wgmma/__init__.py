@@ -151,7 +151,6 @@ def _problem_constants(step: ConvStep, is_known: bool) -> Constants:
             RESULT_DEPTH=known(1, not step.problem.has_depth),
             X_STEP_C=known(step.x.steps[C], knows_channel_steps),
             Y_STEP_C=known(step.y.steps[C], knows_channel_steps),
-            POOL_DIVISOR=uniform_divisor(step.problem.pool),
         ),
     )
 
