@@ -17,6 +17,12 @@ def frozen(value: Any, name: str) -> Any:
     """`value` as plain ints in tuples. Equal results mean the same, which 2, 2.0 and True as cache keys would not."""
     if type(value) is int or value is None or type(value) is str:
         return value
+    if type(value) is tuple:  # the usual case after a number, which every call pays for
+        for item in value:
+            if type(item) is not int:
+                break
+        else:
+            return value
     if isinstance(value, (tuple, list, range)) or (isinstance(value, np.ndarray) and value.ndim):
         return tuple([item if type(item) is int else frozen(item, name) for item in value])
     if isinstance(value, bool) or not hasattr(value, "__index__") or np.asarray(value).dtype.kind not in "iu":

@@ -9,7 +9,7 @@ from gpupool.dtypes import INT64, UINT8, DType
 from gpupool.engine import Engine, as_dtype
 from gpupool.operation import Operation, convolve
 from gpupool.problem import Axis, Convolution, Pooling, pooling_of
-from gpupool.views import Array, Order, Shape, memory_order
+from gpupool.views import Array, Order, Shape, View, memory_order
 
 # Their results have the slope of their arguments, so the convolution can apply them and save just the results.
 _PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu")
@@ -28,6 +28,10 @@ class Blueprint(NamedTuple):
         """`float_dtype` stands in for the dtype of an operand that holds integers."""
         dtype = dtypes.native(array.dtype) if dtypes.is_float(array.dtype) else float_dtype
         return Blueprint(tuple(array.shape), dtype, memory_order(array))
+
+    @property
+    def view(self) -> View:
+        return View.dense(0, self.dtype, self.shape, self.order)
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,7 @@ class Backward:
         """`dy` in the result's dtype. A broadcast one, as the gradient of a sum is, is written out for vector loads."""
         if all(stride or extent == 1 for stride, extent in zip(dy.strides, dy.shape, strict=True)):
             return as_dtype(engine, dy, self.operation.dtype)
-        like = dy if input is None else self.operation.layout.source.logical(input)
+        like = self.operation.layout.source.logical(self.input.view if self.input else input)
         dense = engine.empty(dy.shape, self.operation.dtype, self.operation.order(like))
         engine.transform(dy, dense)
         return dense

@@ -83,7 +83,7 @@ def perform(rules: Rules, options: tuple[Any, ...], operands: tuple[Any, Any, An
         except TypeError:  # an option that cannot be hashed, which the rules will name
             known = None
         if known is not None and (out is None or known.is_apart(3, addresses)):
-            result, indices = known(addresses)
+            result, indices = known.run(addresses)
             if out is not None:
                 result = out
             return result if indices is None else (result, indices)

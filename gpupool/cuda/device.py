@@ -17,10 +17,12 @@ from numpy.typing import NDArray
 from gpupool import dtypes
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.errors import BackendError
-from gpupool.views import WIDEST_ACCESS, Order, Shape, inverse, memory_order
+from gpupool.views import WIDEST_ACCESS, Order, Shape, View, inverse, memory_order
 
 DeviceArray: TypeAlias = Any
 Kernel: TypeAlias = Callable[..., None]
+# Makes something new on the current device, and gives it with its address.
+Maker: TypeAlias = Callable[[], tuple[Any, int]]
 # All that a plan depends on: (shape, strides in bytes, dtype, address modulo 16, device), or None for no array.
 Signature: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], dtypes.DType, int, int] | None
 
@@ -186,6 +188,29 @@ def identify(arrays: Sequence[DeviceArray | None]) -> tuple[list[int], tuple[Sig
             addresses.append(address)
             signatures.append((array.shape, array.strides, array.dtype, address % WIDEST_ACCESS, data.device_id))
     return addresses, tuple(signatures)
+
+
+def array_maker(view: View) -> Maker:
+    """Of arrays that lie as a dense view does."""
+    order = memory_order(view)
+    empty, shape, dtype = cupy().ndarray, view.transpose(order).shape, view.dtype
+    axes = None if order == tuple(range(view.ndim)) else inverse(order)
+
+    def make() -> tuple[DeviceArray, int]:
+        array = empty(shape, dtype)
+        return array if axes is None else array.transpose(axes), array.data.ptr
+
+    return make
+
+
+def scratch_maker(size: int) -> Maker:
+    allocate = cupy().cuda.alloc
+
+    def make() -> tuple[Any, int]:
+        memory = allocate(size)
+        return memory, memory.ptr
+
+    return make
 
 
 def upload(array: NDArray[Any]) -> DeviceArray:

@@ -1,7 +1,8 @@
 """Runs tasks on tensors with no copy: CUDA ones on PyTorch's stream and allocator, CPU ones in the NumPy backend."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +15,8 @@ from torch.nn import Parameter
 from gpupool import dtypes, reference
 from gpupool.backend import get_backend
 from gpupool.cuda import executable
+from gpupool.cuda.device import Maker
+from gpupool.cuda.executable import Executable, Library
 from gpupool.dtypes import DType
 from gpupool.engine import Task
 from gpupool.operation import Operation
@@ -33,12 +36,6 @@ _NAMES = [
 _NUMPY_DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 _NUMPY_DTYPES[torch.bfloat16] = _BFLOAT16
 TORCH_DTYPES = {numpy: own for own, numpy in _NUMPY_DTYPES.items()}
-
-
-class _Prepared(NamedTuple):
-    executable: executable.Executable
-    device: torch.device
-    results: list[tuple[int, Sequence[int], Sequence[int], torch.dtype]]  # position, shape, strides, dtype
 
 
 def numpy_dtype(dtype: torch.dtype) -> DType:
@@ -85,43 +82,52 @@ def run(make_task: MakeTask, settings: Hashable, tensors: Sequence[Tensor | None
     """The task's results, on the device of the first tensor."""
     first = tensors[0]
     assert first is not None
-    if not uses_kernels(first):
-        arrays = reference.run(_checked_task(make_task, settings, tensors), *map(_to_numpy, tensors))
-        return [None if array is None else _from_numpy(array).to(first.device) for array in arrays]
+    if uses_kernels(first):
+        return launch(make_task, settings, tensors)
+    arrays = reference.run(_checked_task(make_task, settings, tensors), *map(_to_numpy, tensors))
+    return [None if array is None else _from_numpy(array).to(first.device) for array in arrays]
 
+
+def launch(make_task: MakeTask, settings: Hashable, tensors: Sequence[Tensor | None]) -> list[Any]:
+    """As `run`, where the first tensor `uses_kernels`."""
     addresses: list[int] = []
-    key: list[Any] = [make_task, settings]
+    call: tuple[Any, ...] = make_task, settings
     for tensor in tensors:
-        addresses.append(address := 0 if tensor is None else tensor.data_ptr())
         if tensor is None:
-            key.append(None)
+            addresses.append(0)
+            call += (None,)
         else:
-            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % WIDEST_ACCESS
-    call = tuple(key)
-    program, device, planned = executable.shortcuts.get(call) or _prepare(call, make_task, settings, tensors)
-    results: list[Tensor | None] = [None] * len(program.plan.results)
-    for position, shape, strides, dtype in planned:
-        results[position] = result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        addresses.append(result.data_ptr())
-    if program.plan.scratch_bytes:
-        scratch = torch.empty(program.plan.scratch_bytes, dtype=torch.uint8, device=device)
-        addresses.append(scratch.data_ptr())
-    program.launch_on(current_stream(program.device_id), addresses)
-    return results
+            addresses.append(address := tensor.data_ptr())
+            call += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % WIDEST_ACCESS
+    program = executable.shortcuts.get(call) or _prepare(call, make_task, settings, tensors)
+    return program.run(addresses, current_stream(program.device_id))
 
 
-def _prepare(call: Hashable, make_task: MakeTask, settings: Hashable, tensors: Sequence[Any]) -> _Prepared:
+def _prepare(call: Hashable, make_task: MakeTask, settings: Hashable, tensors: Sequence[Any]) -> Executable:
     task, device = _checked_task(make_task, settings, tensors), tensors[0].device
     signatures = tuple(
         view and (view.shape, view.strides, view.dtype, tensor.data_ptr() % WIDEST_ACCESS, device.index or 0)
         for tensor, view in zip(tensors, map(view_of, tensors), strict=True)
     )
-    program = executable.executable_for(task, signatures)
-    results = [(position, empty_as(view, "meta")) for position, view in program.plan.new_results]
-    prepared = _Prepared(program, device, [(position, t.shape, t.stride(), t.dtype) for position, t in results])
+    program = executable.executable_for(task, signatures, _library(device))
     if not (isinstance(task, Operation) and task.interpolates):
-        executable.remember(call, prepared)
-    return prepared
+        executable.remember(call, program)
+    return program
+
+
+@functools.cache
+def _library(device: torch.device) -> Library:
+    def tensor_maker(view: View) -> Maker:
+        twin = empty_as(view, "meta")
+        empty, shape, strides, dtype = torch.empty_strided, tuple(twin.shape), twin.stride(), twin.dtype
+
+        def make() -> tuple[Tensor, int]:
+            tensor = empty(shape, strides, dtype=dtype, device=device)
+            return tensor, tensor.data_ptr()
+
+        return make
+
+    return Library(tensor_maker, lambda size: tensor_maker(View.dense(0, dtypes.UINT8, (size,))))
 
 
 def _checked_task(make_task: MakeTask, settings: Hashable, tensors: Sequence[Any]) -> Task:

@@ -12,7 +12,7 @@ from gpupool.cuda.executable import CACHED_CALLS
 from gpupool.torch import bridge, ops
 
 _DTYPE_NAMES = {own: numpy.name for numpy, own in bridge.TORCH_DTYPES.items()}
-_apply: Callable[..., tuple[Tensor, ...]] = ops.Direct.apply
+_apply: Callable[..., Any] = ops.Direct.apply
 _spelled = functools.lru_cache(CACHED_CALLS)(ops.spell)
 
 
@@ -72,13 +72,12 @@ def _perform(options: tuple[Any, ...], input: Tensor, weight: Tensor | None, bia
     # In plain eager mode PyTorch's dispatcher has nothing to add, and going through it takes longer than the launch.
     direct = ordinary and bridge.uses_kernels(input)
     if direct and not saves:
-        result, indices = bridge.run(ops.operation_of, options, (input, weight, bias))
+        result, indices = bridge.launch(ops.operation_of, options, (input, weight, bias))
         return result if indices is None else (result, indices)
     if direct:
-        result, indices, _, _ = _apply(input, weight, bias, _spelled(options), saves)
-    else:
-        _refuse_tangents(input, weight, bias)
-        result, indices, _, _ = torch.ops.gpupool.forward(input, weight, bias, ops.spell(options), saves)
+        return _apply(input, weight, bias, _spelled(options))
+    _refuse_tangents(input, weight, bias)
+    result, indices, _, _ = torch.ops.gpupool.forward(input, weight, bias, ops.spell(options), saves)
     return (result, indices) if indices.dtype == torch.int64 else result
 
 

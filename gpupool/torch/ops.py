@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpupool.backward import Backward, Blueprint, Forward
+from gpupool.backward import Backward, Forward
 from gpupool.conv_rules import conv_rules
 from gpupool.cuda.executable import CACHED_CALLS
 from gpupool.dispatch import Rules, apply_rules
@@ -26,6 +26,7 @@ from gpupool.torch import bridge
 from gpupool.views import View
 
 _ACTIVATIONS = frozenset(ACTIVATIONS)
+_NO_BIAS = None, None  # as its shape and dtype
 _POOL_FIELDS = tuple(field.name for field in fields(Pool))
 
 torch.library.define(
@@ -35,8 +36,9 @@ torch.library.define(
 )
 torch.library.define(
     "gpupool::backward",
-    "(Tensor grad, Tensor input, Tensor? weight, Tensor? sums, Tensor? argmax, str call, SymInt[] input_strides, "
-    "bool of_input, bool of_weight, int[]? bias_shape, ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
+    "(Tensor grad, Tensor? input, Tensor? weight, Tensor? sums, Tensor? argmax, str call, SymInt[] input_shape, "
+    "SymInt[] input_strides, bool of_input, bool of_weight, int[]? bias_shape, ScalarType? bias_dtype) "
+    "-> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.needs_fixed_stride_order,),
 )
 
@@ -77,10 +79,11 @@ def _forward_task(settings: tuple[str, bool], *views: View | None) -> Task:
 
 
 def _backward_task(settings: tuple[Any, ...], grad: Any, input: Any, weight: Any, *saved: Any) -> Backward:
-    call, input_strides, of_input, of_weight, bias_shape, bias_dtype = settings
+    call, input_shape, input_strides, of_input, of_weight, bias_shape, bias_dtype = settings
+    input = View(0, (input or grad).dtype, tuple(input_shape), input_strides)
     operation = operation_of(_options(call), input, weight)
     bias = None if bias_shape is None else View.dense(0, bridge.numpy_dtype(bias_dtype), bias_shape)
-    wanted = (replace(input, steps=input_strides) if of_input else None, weight if of_weight else None, bias)
+    wanted = (input if of_input else None, weight if of_weight else None, bias)
     return Backward.of(operation, *wanted)
 
 
@@ -104,14 +107,10 @@ def _fake_forward(input: Tensor, weight: Tensor | None, bias: Tensor | None, cal
     forward = task if isinstance(task, Forward) else Forward(operation_of(_options(call), *views))
     frame = forward.operation.layout.target
     results = [
-        planned and bridge.empty_as(frame.restore(_view(planned)), input.device)
+        planned and bridge.empty_as(frame.restore(planned.view), input.device)
         for planned in forward.blueprints(*views[:2])[: 4 if saves else 2]
     ]
     return _filled(results, 4, input)
-
-
-def _view(blueprint: Blueprint) -> View:
-    return View.dense(0, blueprint.dtype, blueprint.shape, blueprint.order)
 
 
 def _backward_call(*arguments: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -127,50 +126,54 @@ def _fake_backward(*arguments: Any) -> Any:
     settings, tensors = _backward_call(*arguments)
     task = _backward_task(settings, *map(bridge.view_of, tensors))
     planned = (task.input, task.weight, task.bias)
-    return _filled([each and bridge.empty_as(_view(each), tensors[0].device) for each in planned], 3, tensors[0])
+    return _filled([each and bridge.empty_as(each.view, tensors[0].device) for each in planned], 3, tensors[0])
+
+
+def _save(ctx: Any, call: str, input: Tensor, weight: Any, bias: Any, result: Tensor, sums: Any, argmax: Any) -> None:
+    ctx.settings = call, input.shape, input.stride()
+    ctx.bias = _NO_BIAS if bias is None else (tuple(map(int, bias.shape)), bias.dtype)
+    ctx.set_materialize_grads(False)
+    if sums is None and not _ACTIVATIONS.isdisjoint(_options(call)):
+        sums = result
+    is_sum = weight is None and argmax is None  # whose gradient needs the input's shape alone
+    ctx.save_for_backward(None if is_sum else input, weight, sums, argmax)
 
 
 def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    input, weight, bias, ctx.call, saves = inputs
+    input, weight, bias, call, saves = inputs
     if not saves:
         raise RuntimeError("gpupool.forward needs saves=True where an operand requires a gradient")
     result, _, sums, argmax = output
-    ctx.bias = (None, None) if bias is None else ([int(size) for size in bias.shape], bias.dtype)
     ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-    kept, ctx.input_strides = _present(sums), input.stride()
-    if weight is None and _present(argmax) is None:
-        input = input.new_empty(()).expand(input.shape)  # a sum's gradient needs its input's shape alone
-    activated = not _ACTIVATIONS.isdisjoint(_options(ctx.call))
-    ctx.save_for_backward(input, weight, result if activated and kept is None else kept, _present(argmax))
+    _save(ctx, call, input, weight, bias, result, _present(sums), _present(argmax))
 
 
 def _pull_back(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    needs = (*ctx.needs_input_grad, False, False)[:3]
     if grad is None:
         return (None,) * 5
-    bias = ctx.bias if needs[2] else (None, None)
+    of_input, of_weight, of_bias, *_ = *ctx.needs_input_grad, False, False
     tensors = grad, *ctx.saved_tensors
-    direct = bridge.is_eager() and not torch.is_grad_enabled() and all(map(bridge.is_plain, tensors))
-    backward: Any = _backward if direct else torch.ops.gpupool.backward
-    gradients = backward(*tensors, ctx.call, ctx.input_strides, needs[0], needs[1], *bias)
-    return *(gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)), None, None
+    settings = *ctx.settings, of_input, of_weight, *(ctx.bias if of_bias else _NO_BIAS)
+    if bridge.is_eager() and not torch.is_grad_enabled() and all(map(bridge.is_plain, tensors)):
+        return *bridge.run(_backward_task, settings, tensors), None, None
+    input, weight, bias = torch.ops.gpupool.backward(*tensors, *settings)
+    return input if of_input else None, weight if of_weight else None, bias if of_bias else None, None, None
 
 
 class Direct(torch.autograd.Function):
     """The forward operator and its gradient, without the dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        output = _forward(*inputs)
-        _save_forward(ctx, inputs, output)
-        return output
+    def forward(ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, call: str) -> Any:
+        result, indices, sums, argmax = bridge.launch(_forward_task, (call, True), (input, weight, bias))
+        _save(ctx, call, input, weight, bias, result, sums, argmax)
+        return result if indices is None else (result, indices)
 
     backward = staticmethod(_pull_back)
 
 
 def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.call = inputs[5]
+    ctx.call, ctx.input_shape = inputs[5:7]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:3])
 
@@ -178,20 +181,22 @@ def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 def _pull_back_twice(ctx: Any, of_input: Any, of_weight: Any, of_bias: Any) -> tuple[Tensor | None, ...]:
     """For gradient penalties. The pass back is linear in each of its operands, so its gradient is more of the same."""
     grad, input, weight = ctx.saved_tensors
-    operation = operation_of(_options(ctx.call), bridge.view_of(input), bridge.view_of(weight))
-    problem, nothing = operation.problem, (None,) * 8
+    source = Spec(tuple(ctx.input_shape), bridge.numpy_dtype((grad if input is None else input).dtype))
+    operation = operation_of(_options(ctx.call), source, bridge.view_of(weight))
+    problem, nothing = operation.problem, (None,) * 9
     if isinstance(problem, Pooling):
         return _pool_as(problem, operation, ctx.call, input, of_input), None, None, *nothing
     if problem.activation or problem.pool:
         raise NotImplementedError("a second gradient needs conv, activation and pool as separate calls")
     forward, backward = torch.ops.gpupool.forward, torch.ops.gpupool.backward
+    unsaved = None, None, ctx.call, input.shape, input.stride()
     to_grad, to_input, to_weight = torch.zeros_like(grad), None, None
     if of_input is not None:
         to_grad = to_grad + forward(of_input, weight, None, ctx.call, True)[0]
-        to_weight = backward(grad, of_input, weight, None, None, ctx.call, input.stride(), False, True, None, None)[1]
+        to_weight = backward(grad, of_input, weight, *unsaved, False, True, *_NO_BIAS)[1]
     if of_weight is not None:
         to_grad = to_grad + forward(input, of_weight, None, ctx.call, True)[0]
-        to_input = backward(grad, input, of_weight, None, None, ctx.call, input.stride(), True, False, None, None)[0]
+        to_input = backward(grad, input, of_weight, *unsaved, True, False, *_NO_BIAS)[0]
     if of_bias is not None:
         to_grad = to_grad + of_bias.view([-1 if letter == "C" else 1 for letter in operation.layout.target.letters])
     return to_grad, to_input, to_weight, *nothing
