@@ -5,14 +5,7 @@ from typing import Any
 
 from gpupool.arguments import Padding, Sizes, frozen
 from gpupool.dispatch import Request, publish
-from gpupool.pool_rules import pool_rules
-
-
-def _window(kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any) -> tuple[Any, ...]:
-    if type(kernel_size) is type(padding) is type(dilation) is int and (stride is None or type(stride) is int):
-        return kernel_size, stride, padding, dilation, ceil_mode
-    sizes = frozen(kernel_size, "kernel_size"), frozen(stride, "stride"), frozen(padding, "padding")
-    return *sizes, frozen(dilation, "dilation"), ceil_mode
+from gpupool.pool_rules import frozen_window, pool_rules
 
 
 def max_pool(
@@ -40,7 +33,7 @@ def max_pool(
     >>> gp.max_pool{n}d(np.reshape([1, 5, 2, 3], ({ones}4)), [{ones}2]).ravel().tolist()
     [5, 3]
     """
-    window = _window(kernel_size, stride, padding, dilation, ceil_mode)
+    window = *frozen_window((kernel_size, stride, padding, dilation)), ceil_mode
     return pool_rules, (rank, "max", window, nan_policy, layout, return_indices), (input, None, None, out)
 
 
@@ -65,7 +58,7 @@ def min_pool(
     >>> gp.min_pool{n}d(np.reshape([1, 5, 2, 3], ({ones}4)), [{ones}2]).ravel().tolist()
     [1, 2]
     """
-    window = _window(kernel_size, stride, padding, dilation, ceil_mode)
+    window = *frozen_window((kernel_size, stride, padding, dilation)), ceil_mode
     return pool_rules, (rank, "min", window, nan_policy, layout, return_indices), (input, None, None, out)
 
 
@@ -95,7 +88,7 @@ def avg_pool(
     >>> gp.avg_pool{n}d(np.reshape([1, 5, 2, 3], ({ones}4)), [{ones}2]).ravel().tolist()
     [3.0, 2.5]
     """
-    window = _window(kernel_size, stride, padding, dilation, ceil_mode)
+    window = *frozen_window((kernel_size, stride, padding, dilation)), ceil_mode
     divisor = frozen(divisor_override, "divisor_override")
     options = rank, "avg", window, nan_policy, layout, False, dtype, count_include_pad, divisor
     return pool_rules, options, (input, None, None, out)
@@ -122,7 +115,7 @@ def sum_pool(
     >>> gp.sum_pool{n}d(np.reshape([1, 5, 2, 3], ({ones}4)), [{ones}2]).ravel().tolist()
     [6, 5]
     """
-    window = _window(kernel_size, stride, padding, dilation, ceil_mode)
+    window = *frozen_window((kernel_size, stride, padding, dilation)), ceil_mode
     return pool_rules, (rank, "sum", window, nan_policy, layout, False, dtype), (input, None, None, out)
 
 

@@ -10,6 +10,17 @@ from gpupool.operands import input_layout
 from gpupool.operation import Operation, Spec
 from gpupool.problem import POOLINGS, Pooling, adaptive_axes, sliding_axes
 
+_WINDOW = ("kernel_size", "stride", "padding", "dilation")
+
+
+def frozen_window(window: tuple[Any, ...]) -> tuple[Any, ...]:
+    """(kernel_size, stride, padding, dilation), each frozen. Plain numbers come back as the same tuple."""
+    kernel_size, stride, padding, dilation = window
+    if type(kernel_size) is type(padding) is type(dilation) is int and (stride is None or type(stride) is int):
+        return window
+    sizes = frozen(kernel_size, "kernel_size"), frozen(stride, "stride")
+    return *sizes, frozen(padding, "padding"), frozen(dilation, "dilation")
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -31,14 +42,19 @@ class Pool:
     nan_policy: str = "propagate"
 
     def __post_init__(self) -> None:
+        # A Pool is often built anew in every call, so the usual one passes through few tests.
         arguments.choice(self.kind, "the pool's kind", POOLINGS)
-        arguments.choice(self.nan_policy, "the pool's nan_policy", ("propagate", "omit"))
-        fields = vars(self)
-        for name in ("kernel_size", "stride", "padding", "dilation", "divisor_override"):
-            if type(fields[name]) is not int:
-                fields[name] = frozen(fields[name], name)
-        if self.kind != "avg" and (self.divisor_override is not None or not self.count_include_pad):
-            raise ValueError(f'count_include_pad and divisor_override belong to an "avg" pool, not to "{self.kind}"')
+        if self.nan_policy != "propagate":
+            arguments.choice(self.nan_policy, "the pool's nan_policy", ("propagate", "omit"))
+        given = self.kernel_size, self.stride, self.padding, self.dilation
+        if (window := frozen_window(given)) is not given:
+            vars(self).update(zip(_WINDOW, window, strict=True))
+        if self.divisor_override is not None or not self.count_include_pad:
+            vars(self)["divisor_override"] = frozen(self.divisor_override, "divisor_override")
+            if self.kind != "avg":
+                raise ValueError(
+                    f'count_include_pad and divisor_override belong to an "avg" pool, not to "{self.kind}"'
+                )
 
 
 def pooling(pool: Pool, sizes: Sequence[int], source: Spec, result: dtypes.DType, adaptive: bool = False) -> Pooling:
@@ -88,7 +104,7 @@ def pool_rules(
     arguments.choice(nan_policy, "nan_policy for pooling", ("propagate", "omit"))
     pool = Pool(
         kind,
-        **dict(zip(("kernel_size", "stride", "padding", "dilation", "ceil_mode"), window, strict=False)),
+        **dict(zip((*_WINDOW, "ceil_mode"), window, strict=False)),
         count_include_pad=count_include_pad,
         divisor_override=divisor_override,
         nan_policy=nan_policy,
