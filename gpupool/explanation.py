@@ -37,7 +37,7 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     if arrays.on_device(x) and get_backend() != "numpy":
         verdict = host.Verdict(True, "the input is on the GPU")
     else:
-        verdict = host.verdict(operation, x, call.weight)
+        verdict = host.verdict(Job.of(operation, x, call.weight), x.dtype)
     lines.append(f"backend: {'cuda' if verdict.on_gpu else 'numpy'}, because {verdict.reason}")
     if get_backend() == "numpy":
         return "\n".join(lines)

@@ -6,6 +6,7 @@ from typing import Any
 from gpupool import arrays, dtypes, host, reference
 from gpupool.backend import get_backend
 from gpupool.backward import Backward, Forward
+from gpupool.chunks import Job
 from gpupool.cuda import device, executable
 from gpupool.dispatch import Call, checked, request_of
 from gpupool.views import Array
@@ -66,7 +67,7 @@ def _worker(call: Call) -> int | None:
     """The GPU that does the work, or None for NumPy."""
     if arrays.on_device(call.input):
         return None if get_backend() == "numpy" else _home(call.input)
-    if not host.verdict(call.operation, call.input, call.weight).on_gpu:
+    if not host.verdict(Job.of(call.operation, call.input, call.weight), call.input.dtype).on_gpu:
         return None
     device.require_usable()
     return device.current()

@@ -10,6 +10,7 @@ from gpupool import arrays, cost, masked, partials, reference, slabs
 from gpupool.backend import get_backend
 from gpupool.chunks import Job, Piece, border_of
 from gpupool.cuda import device, streaming
+from gpupool.dtypes import DType
 from gpupool.masked import Run
 from gpupool.operation import Operation
 from gpupool.partials import Outcome
@@ -27,13 +28,12 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def verdict(operation: Operation, x: Array, weight: Array | None) -> Verdict:
+def verdict(job: Job, source: DType) -> Verdict:
     """Where a host array's work goes. It reads only shapes and dtypes, and loads CuPy only if the GPU would win."""
     name = get_backend()
     if name != "auto":
         return Verdict(name == "cuda", f'the backend is set to "{name}"')
-    job = Job.of(operation, x, weight)
-    in_numpy, on_gpu = cost.numpy_seconds(job, x.dtype), cost.gpu_seconds(job, x.dtype)
+    in_numpy, on_gpu = cost.numpy_seconds(job, source), cost.gpu_seconds(job, source)
     estimates = (
         f"NumPy would take about {in_numpy * 1e3:,.1f} ms, and the GPU {on_gpu * 1e3:,.1f} ms with its copies, "
         f"plus {cost.START_SECONDS * 1e3:.0f} ms as a call's share of starting it"
@@ -48,11 +48,11 @@ def verdict(operation: Operation, x: Array, weight: Array | None) -> Verdict:
 def run(
     operation: Operation, x: Array, weight: Array | None = None, bias: Array | None = None, out: Array | None = None
 ) -> tuple[Array, Array | None]:
-    on_gpu = verdict(operation, x, weight).on_gpu
+    job = Job.of(operation, x, weight)
+    on_gpu = verdict(job, x.dtype).on_gpu
     compute: Run = streaming.run if on_gpu else reference.run
     if arrays.is_masked(x) or arrays.is_masked(out):
         x, compute = np.ma.asarray(x), functools.partial(masked.run, compute)
-    job = Job.of(operation, x, weight)
     if budget := _block_bytes(job, x, on_gpu):
         return _run_blocks(job, budget, compute, x, weight, bias, out)
     return compute(operation, x, weight, bias, out)
