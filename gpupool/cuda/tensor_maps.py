@@ -1,7 +1,11 @@
-"""Kernels that take some arrays as tensor maps, which the driver encodes for one address at a time."""
+"""Kernels that take some arrays as tensor maps, which the driver encodes for one address at a time.
+
+The driver is called directly, since it wants the map on a 64-byte boundary and cuda.bindings cannot put one there.
+"""
 
 import ctypes
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +15,15 @@ from gpupool.cuda import device
 from gpupool.cuda.plan.launch import TensorMap
 from gpupool.errors import BackendError
 
-_MAP_BYTES = 128
+_MAP_BYTES = 128  # which serve as its alignment too
 _ROW_CELLS = 64
 _CACHED_ADDRESSES = 64  # for each map of each launch
+# Enumerators of cuda.h.
+_UINT16 = 1
+_NO_INTERLEAVE = 0
+_SWIZZLE_128_BYTES = 3
+_PROMOTE_128_BYTES = 2
+_FILL_WITH_ZEROS = 0
 
 
 def with_maps(kernel: device.Kernel, maps: Sequence[TensorMap | None], device_id: int) -> device.Kernel:
@@ -31,36 +41,30 @@ def with_maps(kernel: device.Kernel, maps: Sequence[TensorMap | None], device_id
     return launch
 
 
+@functools.cache
 def _driver() -> Any:
-    from cuda.bindings import driver
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
-    return driver
+
+def _array(kind: Any, *values: int) -> Any:
+    return (kind * len(values))(*values)
 
 
 def _encode(layout: TensorMap, device_id: int, address: int) -> np.void:
-    driver = _driver()
     # The driver wants a current context, which a new thread lacks.
     device.cupy().cuda.runtime.setDevice(device_id)
-    tensor = (
-        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        len(layout.sizes),
-        address,
-        [driver.cuuint64_t(size) for size in layout.sizes],
-        [driver.cuuint64_t(stride) for stride in layout.strides],
-    )
-    manner = (
-        [driver.cuuint32_t(step) for step in (1, *(layout.window_strides or (1,)), 1)],
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
+    room = ctypes.create_string_buffer(2 * _MAP_BYTES)
+    encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
+    sizes, strides = _array(ctypes.c_uint64, *layout.sizes), _array(ctypes.c_uint64, *layout.strides)
+    tensor = _UINT16, len(layout.sizes), ctypes.c_void_p(address), sizes, strides
+    steps = _array(ctypes.c_uint32, 1, *(layout.window_strides or (1,)), 1)
+    manner = steps, _NO_INTERLEAVE, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
     if layout.window_strides:
-        corners = list(layout.lower_corner), list(layout.upper_corner)
-        status, encoded = driver.cuTensorMapEncodeIm2col(*tensor, *corners, _ROW_CELLS, layout.rows, *manner)
+        corners = _array(ctypes.c_int, *layout.lower_corner), _array(ctypes.c_int, *layout.upper_corner)
+        status = _driver().cuTensorMapEncodeIm2col(encoded, *tensor, *corners, _ROW_CELLS, layout.rows, *manner)
     else:
-        box = [driver.cuuint32_t(size) for size in (_ROW_CELLS, 1, layout.rows)]
-        status, encoded = driver.cuTensorMapEncodeTiled(*tensor, box, *manner)
+        box = _array(ctypes.c_uint32, _ROW_CELLS, 1, layout.rows)
+        status = _driver().cuTensorMapEncodeTiled(encoded, *tensor, box, *manner)
     if status:
-        raise BackendError(f"the driver cannot encode {layout}: {status.name}")
-    return np.void(ctypes.string_at(encoded.getPtr(), _MAP_BYTES))
+        raise BackendError(f"the driver cannot encode {layout}: error {status}")
+    return np.void(encoded.raw)
