@@ -31,8 +31,9 @@ def on_tensors(op: Any) -> Callable[..., Any]:
             raise TypeError("gpupool.torch takes no out=, as torch.nn.functional takes none")
         if not isinstance(input, Tensor) or (convolves and not isinstance(weight, Tensor)):
             raise TypeError(f"gpupool.torch takes tensors; for other arrays call gpupool.{op.__name__}")
-        if convolves and torch._C._is_any_autocast_enabled() and kwargs.get("dtype") is None:
-            input = _autocast(input)
+        # The input alone sets the result's type. The weights are rounded on the way, and their gradient is not.
+        if convolves and kwargs.get("dtype") is None and (dtype := convolution_dtype(input)) != input.dtype:
+            input = input.to(dtype)
         return _perform(options, input, weight, bias)
 
     convolves = op.__name__.startswith("conv")
@@ -47,17 +48,13 @@ def on_tensors(op: Any) -> Callable[..., Any]:
     return function
 
 
-def _autocast(input: Tensor) -> Tensor:
-    """The input alone sets the result's type. The weights are rounded on the way, and their gradient is not."""
-    kind = input.device.type
-    if (
-        input.is_floating_point()
-        and input.dtype != torch.float64
-        and kind != "meta"
-        and torch.is_autocast_enabled(kind)
-    ):
-        return input.to(torch.get_autocast_dtype(kind))
-    return input
+def convolution_dtype(input: Tensor) -> torch.dtype:
+    """The type in which `input` is convolved: its own, or autocast's."""
+    if torch._C._is_any_autocast_enabled() and input.is_floating_point() and input.dtype != torch.float64:
+        kind = input.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+    return input.dtype
 
 
 def _perform(options: tuple[Any, ...], input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:

@@ -57,20 +57,20 @@ class _Convolution(_Layer):
         return super().forward(input)
 
     def _precision_if_faster(self, input: Tensor) -> str | None:
-        weight, dtype = self.weight, input.dtype
-        if torch.is_autocast_enabled(input.device.type) and dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(input.device.type)
-        elif weight.dtype != dtype:
+        weight, dtype, cells = self.weight, functional.convolution_dtype(input), input.numel()
+        positions = cells // max(input.shape[1], 1) // math.prod(self.stride)
+        work = (cells + positions * weight.shape[0]) * dtype.itemsize, 2 * positions * weight.numel(), dtype
+        training = _trains(input) or _trains(weight)
+        if not repays(*work, training):  # first, since it is the small layers that would feel the other tests
             return None
+        tf32 = dtype == torch.float32 and _allows_tf32()
+        if tf32 and not repays(*work, training, tf32):
+            return None
+        if weight.dtype != input.dtype and not (torch.is_autocast_enabled(input.device.type) and dtype.itemsize == 2):
+            return None  # PyTorch's error
         channels_last = not input.is_contiguous()
         if type(weight) not in (Tensor, nn.Parameter) or (_lies_channels_last(weight) and not channels_last):
             return None  # PyTorch would turn the result to the weight's order, which the next layers count on
-        positions = input.numel() // max(input.shape[1], 1) // math.prod(self.stride)
-        traffic = (input.numel() + positions * weight.shape[0]) * dtype.itemsize
-        training = _trains(input) or _trains(weight)
-        tf32 = dtype == torch.float32 and _allows_tf32()
-        if not repays(traffic, 2 * positions * weight.numel(), dtype, training, tf32):
-            return None
         gpu = device.describe(input.device.index or 0)
         exact = not tf32 if dtype == torch.float32 else dtype == torch.float64 and not training
         faster = convolves_faster(weight.shape, self.groups, self.stride, exact, channels_last, training, gpu)
