@@ -132,6 +132,8 @@ def test_a_pool_is_frozen_and_checked():
         pool.kind = "max"
     with pytest.raises(ValueError, match="kind"):
         gp.Pool("mean", 2)
+    with pytest.raises(TypeError, match="stride"):
+        gp.Pool("max", 2, (2, 2.0))
     with pytest.raises(ValueError, match='belong to an "avg" pool'):
         gp.Pool("max", 2, divisor_override=2)
 

@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 import gpupool as gp
+from gpupool.backward import Backward
 from gpupool.cuda.plan import planner
 from gpupool.cuda.plan.gpu import EXAMPLES, H100
+from gpupool.dispatch import checked, request_of
 from gpupool.problem import ACTIVATIONS, BORDERS
+from gpupool.views import View
 from tests import calls
 from tests.calls import pick
 from tests.devices import Device
@@ -83,3 +86,11 @@ def test_on_a_gpu(real_gpu, check):
     gp.cuda.reset()
     for seed in range(60):
         check(real_gpu, np.random.default_rng(seed))
+
+
+def test_a_broadcast_gradient_is_written_out_in_the_order_of_the_input():
+    x = View.dense(0, np.dtype("f4"), (8, 64, 56, 56), (0, 2, 3, 1))
+    operation = checked(*request_of(gp.avg_pool2d, np.empty(x.shape, x.dtype), 2)).operation
+    of_a_sum = (8, 64, 28, 28), (0, 0, 0, 0), x.dtype, 0, 0
+    plan = planner.plan_task(Backward.of(operation, x), [of_a_sum, None, None, None, None], H100)
+    assert [launch.source for launch in plan.launches] == ["transform.cu", "pool_backward.cu"]

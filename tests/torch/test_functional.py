@@ -203,3 +203,9 @@ def test_an_average_does_not_keep_its_input(place):
 def test_a_lazily_negated_input(place):
     x, (weight,) = torch.randn(1, 2, 5, dtype=torch.complex128, device=place).conj().imag, operands([(3, 2, 2)], place)
     assert_close(*(torch.autograd.grad(conv(x, weight).square().sum(), weight) for conv in (gpt.conv1d, F.conv1d)))
+
+
+def test_the_gradient_of_an_average_in_another_type(place):
+    (x,) = operands([(2, 3, 4)], place, torch.float16)
+    (gradient,) = torch.autograd.grad(gpt.avg_pool1d(x, 2, dtype=torch.float64).sum(), x)
+    assert_close(gradient, torch.full_like(x, 0.5))
