@@ -50,12 +50,9 @@ def describe() -> dict[str, str]:
 
 
 def _cuda_facts() -> dict[str, str]:
-    runtime = device.cupy().cuda.runtime
-    major, minor = divmod(runtime.driverGetVersion() // 10, 100)
-    facts = {
-        "CUDA": "usable, with a driver for CUDA {}.{} and NVRTC {}.{}".format(major, minor, *compiler.nvrtc_version())
-    }
-    for index in range(runtime.getDeviceCount()):
+    versions = *device.driver_version(), *compiler.nvrtc_version()
+    facts = {"CUDA": "usable, with a driver for CUDA {}.{} and NVRTC {}.{}".format(*versions)}
+    for index in range(device.count()):
         gpu = device.describe(index)
         facts[f"GPU {index}"] = f"{gpu.name}, {gpu.target}, {gpu.multiprocessors} multiprocessors"
     return facts

@@ -33,16 +33,13 @@ class CompileError(BackendError):
 
 
 def cache_folder() -> Path:
-    """Where compiled kernels are kept: `GPUPOOL_CACHE_DIR`, or else the user's cache folder.
+    """Where compiled kernels are kept: `GPUPOOL_CACHE_DIR`, or else gpupool in `XDG_CACHE_HOME` or `~/.cache`.
 
     >>> cache_folder().is_absolute()
     True
     """
-    if chosen := os.environ.get("GPUPOOL_CACHE_DIR"):
-        return Path(chosen).absolute()
-    import platformdirs
-
-    return Path(platformdirs.user_cache_dir("gpupool"))
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gpupool")
+    return Path(os.environ.get("GPUPOOL_CACHE_DIR") or usual).absolute()
 
 
 @functools.cache
@@ -54,6 +51,16 @@ def nvrtc_version() -> tuple[int, int]:
     """
     major, minor = _checked(_nvrtc().nvrtcVersion())
     return major, minor
+
+
+def known_capabilities() -> list[int]:
+    """The GPUs that NVRTC can compile for.
+
+    >>> 90 in known_capabilities()
+    True
+    """
+    (capabilities,) = _checked(_nvrtc().nvrtcGetSupportedArchs())
+    return list(capabilities)
 
 
 def translation_unit(source: str, constants: Constants) -> str:

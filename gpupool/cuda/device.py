@@ -5,8 +5,10 @@ import importlib
 import math
 import os
 import queue
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -20,7 +22,8 @@ from gpupool.errors import BackendError
 from gpupool.views import WIDEST_ACCESS, Order, Shape, View, inverse, memory_order
 
 DeviceArray: TypeAlias = Any
-Kernel: TypeAlias = Callable[..., None]
+# kernel(grid, block, arguments, shared bytes, stream or None for the current one)
+Kernel: TypeAlias = Callable[[tuple[int, ...], tuple[int], tuple[Any, ...], int, Any], None]
 # Makes something new on the current device, and gives it with its address.
 Maker: TypeAlias = Callable[[], tuple[Any, int]]
 # All that a plan depends on: (shape, strides in bytes, dtype, address modulo 16, device), or None for no array.
@@ -29,12 +32,12 @@ Signature: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], dtypes.DType, int
 INSTALL = 'install gpupool with the extra that matches your driver: pip install ".[cuda13]" or ".[cuda12]"'
 LANES = 8  # the streams of a device that carry slabs of host arrays, for all threads together
 _OLDEST_CAPABILITY = 75
-_DEFAULT_SHARED_BYTES = 48 * 1024
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 
 # cupy.ndarray, once CuPy is loaded. Until then no call can have been given one that it has seen before.
 array_type: type | None = None
 _forked_after_start = False
+_keeper = ThreadPoolExecutor(1, "gpupool-keeper")  # holds other libraries' arrays until the GPU has read them
 
 
 def _import_cupy() -> Any:
@@ -64,14 +67,34 @@ def unusable_reason() -> str | None:
     try:
         gpu = describe(module.cuda.runtime.getDevice())
     except Exception as error:
-        return f"no CUDA GPU answers ({error}); install an NVIDIA driver, and check that nvidia-smi lists the GPU"
+        return f"no CUDA GPU answers ({error}); check that nvidia-smi lists the GPU, and {INSTALL}"
     if gpu.capability < _OLDEST_CAPABILITY:
         return f"{gpu.name} is {gpu.target}, but the kernels need sm_{_OLDEST_CAPABILITY} or later"
+    return _why_nvrtc_will_not_do(gpu)
+
+
+def _why_nvrtc_will_not_do(gpu: Gpu) -> str | None:
+    from gpupool.cuda import compiler
+
     try:
-        importlib.import_module("gpupool.cuda.compiler").nvrtc_version()
+        (major, minor), capabilities = compiler.nvrtc_version(), compiler.known_capabilities()
     except Exception as error:
         return f"NVRTC cannot be loaded ({error}); {INSTALL}"
+    driver_major, _ = driver_version()
+    if major > driver_major:  # within a major version, an older driver will do
+        return f"a driver for CUDA {driver_major} cannot load what NVRTC {major}.{minor} compiles; {INSTALL}"
+    if gpu.capability not in capabilities:
+        return f"NVRTC {major}.{minor} cannot compile for {gpu.name}, which is {gpu.target}; install a later NVRTC"
     return None
+
+
+def driver_version() -> tuple[int, int]:
+    """The latest CUDA that the driver supports."""
+    return divmod(int(cupy().cuda.runtime.driverGetVersion()) // 10, 100)
+
+
+def count() -> int:
+    return int(cupy().cuda.runtime.getDeviceCount())
 
 
 def require_usable() -> None:
@@ -113,17 +136,15 @@ def current() -> int:
     return int(cupy().cuda.runtime.getDevice())
 
 
-def selected(device_id: int) -> AbstractContextManager[Any]:
+def selected(device_id: int) -> Any:
     """Makes a device current for a while: launches and allocations go to the current one, not to an array's."""
-    return cupy().cuda.Device(device_id)  # type: ignore[no-any-return]
+    return cupy().cuda.Device(device_id)
 
 
 @functools.lru_cache(256)
-def foreign_stream(handle: int) -> AbstractContextManager[Any]:
-    """Makes another library's stream current for a while, on the current device."""
-    streams = cupy().cuda.Stream
-    stream = streams.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))) if handle else streams.null
-    return stream  # type: ignore[no-any-return]
+def foreign_stream(handle: int) -> Any:
+    """Another library's stream, to launch on. Made current instead, stream 0 could mean CuPy's per-thread one."""
+    return cupy().cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
 def current_stream() -> Any:
@@ -145,7 +166,7 @@ def lane(device_id: int) -> Iterator[Any]:
 
     The device stays current: to go back to device 0, as a new thread would, starts a context there.
     """
-    cupy().cuda.Device(device_id).use()
+    selected(device_id).use()
     idle = _idle_streams(device_id)
     stream = idle.get()
     try:
@@ -160,10 +181,13 @@ def out_of_memory_error() -> type[MemoryError]:
 
 
 def is_array(value: object) -> bool:
-    """Whether `value` is an array on a GPU, of any library."""
-    if hasattr(value, "__dlpack_device__"):
+    """Whether `value` is an array on one GPU, of any library."""
+    if not hasattr(value, "__dlpack_device__"):
+        return hasattr(value, "__cuda_array_interface__")
+    try:
         return value.__dlpack_device__()[0] in _DLPACK_CUDA
-    return hasattr(value, "__cuda_array_interface__")
+    except BufferError:  # as from a sharded JAX array, which can still be gathered on the host
+        return False
 
 
 def adopt(value: Any) -> DeviceArray:
@@ -171,7 +195,24 @@ def adopt(value: Any) -> DeviceArray:
     module = cupy()
     if isinstance(value, module.ndarray):
         return value
-    return module.from_dlpack(value) if hasattr(value, "__dlpack__") else module.asarray(value)
+    array = module.from_dlpack(value) if hasattr(value, "__dlpack__") else module.asarray(value)
+    stream = module.cuda.get_current_stream(array.data.device_id)
+    weakref.finalize(array, _keep_until_read, value, array.data.device_id, stream).atexit = False
+    return array
+
+
+def _keep_until_read(owner: Any, device_id: int, stream: Any) -> None:
+    """JAX gives a dropped array's memory to its next result at once, whatever a stream of CuPy's has yet to read."""
+    with selected(device_id):
+        if stream.is_capturing() or stream.done:
+            return
+        read = stream.record(cupy().cuda.Event(block=True, disable_timing=True))
+    _keeper.submit(_hold, owner, device_id, read)
+
+
+def _hold(_owner: Any, device_id: int, until: Any) -> None:
+    selected(device_id).use()
+    until.synchronize()
 
 
 def identify(arrays: Sequence[DeviceArray | None]) -> tuple[list[int], tuple[Signature, ...]]:
@@ -192,13 +233,12 @@ def identify(arrays: Sequence[DeviceArray | None]) -> tuple[list[int], tuple[Sig
 
 def array_maker(view: View) -> Maker:
     """Of arrays that lie as a dense view does."""
-    order = memory_order(view)
-    empty, shape, dtype = cupy().ndarray, view.transpose(order).shape, view.dtype
-    axes = None if order == tuple(range(view.ndim)) else inverse(order)
+    empty, shape, dtype, order = cupy().ndarray, view.shape, view.dtype, memory_order(view)
+    strides = None if order == tuple(range(view.ndim)) else View.dense(0, dtype, shape, order).strides
 
     def make() -> tuple[DeviceArray, int]:
-        array = empty(shape, dtype)
-        return array if axes is None else array.transpose(axes), array.data.ptr
+        array = empty(shape, dtype, None, strides)
+        return array, array.data.ptr
 
     return make
 
@@ -258,8 +298,11 @@ def overwrite(target: DeviceArray, source: NDArray[Any]) -> None:
 
 
 def load_kernel(cubin: Path, entry: str, shared_bytes: int) -> Kernel:
-    """A RawKernel for the current device, which keeps its own limit on shared memory."""
-    kernel = cupy().RawModule(path=str(cubin)).get_function(entry)
-    if shared_bytes > _DEFAULT_SHARED_BYTES // 2 and shared_bytes > kernel.max_dynamic_shared_size_bytes:
-        kernel.max_dynamic_shared_size_bytes = shared_bytes
-    return kernel  # type: ignore[no-any-return]
+    """A RawKernel's function on the current device, which is quicker to call than the RawKernel.
+
+    CuPy loads a path once on each device, and never unloads it, so a captured graph may outlive every plan.
+    """
+    raw = cupy().RawModule(path=str(cubin)).get_function(entry)
+    if shared_bytes > raw.max_dynamic_shared_size_bytes:
+        raw.max_dynamic_shared_size_bytes = shared_bytes
+    return raw.kernel  # type: ignore[no-any-return]

@@ -75,9 +75,6 @@ class Executable:
         if self._current_device() != self.device_id:
             with device.selected(self.device_id):
                 return self.run(addresses, stream)
-        if stream is not None:
-            with device.foreign_stream(stream):
-                return self.run(addresses)
         results = self._no_results.copy()
         for position, make in self._new_results:
             results[position], address = make()
@@ -89,8 +86,9 @@ class Executable:
         for buffer, offset in self._inner:
             addresses.append(addresses[buffer] + offset)
         addresses += self._fixed
+        foreign = None if stream is None else device.foreign_stream(stream)
         for kernel, grid, block, pick_arguments, shared_bytes in self._launches:
-            kernel(grid, block, pick_arguments(addresses), shared_mem=shared_bytes)
+            kernel(grid, block, pick_arguments(addresses), shared_bytes, foreign)
         return results
 
     def is_apart(self, buffer: int, addresses: list[int]) -> bool:

@@ -34,9 +34,9 @@ def with_maps(kernel: device.Kernel, maps: Sequence[TensorMap | None], device_id
     ]
     count = len(encoders)
 
-    def launch(grid: tuple[int, ...], block: tuple[int], arguments: tuple[Any, ...], shared_mem: int) -> None:
+    def launch(grid: tuple[int, ...], block: tuple[int], arguments: tuple[Any, ...], *placement: Any) -> None:
         encoded = [encode(address) for encode, address in zip(encoders, arguments, strict=False)]
-        kernel(grid, block, (*encoded, *arguments[count:]), shared_mem=shared_mem)
+        kernel(grid, block, (*encoded, *arguments[count:]), *placement)
 
     return launch
 

@@ -1,6 +1,5 @@
-"""The benchmarks' GPU path. The emulator's stand-in for CuPy is given graphs and memory pools for it."""
+"""The benchmarks' GPU path."""
 
-import contextlib
 import json
 import sys
 
@@ -13,68 +12,20 @@ from gpupool.bench.contestants import base, ours
 from gpupool.bench.workloads import Workload
 from gpupool.cli import app
 from tests.emulator import emulated
-from tests.emulator.fake_cupy import memory
 
 POOL = Workload("pool", "pool", "max", (2, 3, 6, 6), "f32", "last", 2, stride=2)
 TRAIN = Workload("train", "conv-train", "conv", (2, 3, 6, 6), "f32", "first", 3, filters=2)
 
 
-class Graph:
-    def __init__(self, work):
-        self.work = work
-
-    def launch(self, stream):
-        for piece in self.work:
-            stream.submit(piece)
-
-
-class Pool:
-    """Keeps what it gives out until told. The emulator faults if a graph touches memory that has been given back."""
-
-    def __init__(self):
-        self.blocks = []
-
-    def malloc(self, size):
-        self.blocks.append(memory.MemoryPointer(memory.Memory(size), 0))
-        return self.blocks[-1]
-
-    def free_all_blocks(self):
-        self.blocks.clear()
-
-
 @pytest.fixture
 def graphs(monkeypatch, quick_timers):
     """The graphs that have been captured, on an emulated GPU with no PyTorch for it."""
-    captured = []
-
-    def begin_capture(stream):
-        captured.append(Graph([]))
-        stream.submit = captured[-1].work.append
-        stream.synchronize = lambda: pytest.fail("a stream that is being captured cannot be waited for")
-
-    def end_capture(stream):
-        del stream.submit, stream.synchronize
-        return captured[-1]
-
-    @contextlib.contextmanager
-    def using_allocator(allocator):
-        with monkeypatch.context() as patch:
-            patch.setattr(memory, "alloc", allocator)
-            yield
-
     with emulated() as cupy, gp.use_backend("auto"):
-        for owner, added in [
-            (cupy.cuda.Stream, begin_capture),
-            (cupy.cuda.Stream, end_capture),
-            (cupy.cuda, using_allocator),
-        ]:
-            monkeypatch.setattr(owner, added.__name__, added, raising=False)
-        monkeypatch.setattr(cupy.cuda, "MemoryPool", Pool, raising=False)
         monkeypatch.setattr(base, "MAX_SETS", 3)
         monkeypatch.setattr(lineups, "has_torch", lambda on_gpu: False)
         monkeypatch.setitem(sys.modules, "jax", None)
         monkeypatch.setattr(ceilings, "_cupy_rates", lambda: {"f16": 8e12, "tf32": 4e12, "f32": 1e12, "f64": 1e11})
-        yield captured
+        yield cupy.machine.graphs
 
 
 def test_one_graph_holds_a_call_on_each_set_and_outlives_their_results(graphs):

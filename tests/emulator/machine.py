@@ -24,6 +24,7 @@ class _ThreadState(threading.local):
         self.device = 0
         self.streams = {}  # the current one of each device, where it is not the null stream
         self.outer = []  # what the open `with` blocks replaced
+        self.allocator = None
 
 
 @dataclass(eq=False)
@@ -35,9 +36,12 @@ class Machine:
     memory_limit: int = 80 << 30  # of each device
     host_is_reachable: bool = False  # lets kernels use ordinary host memory, such as a CPU tensor's, unchecked
     seconds: int = 60  # of CPU time, after which a launch fails
+    driver_version: int = 13000
+    per_thread_stream: object = None  # what a current null stream means under CUPY_CUDA_PER_THREAD_DEFAULT_STREAM
 
     # Counters.
     launches: list[LaunchRecord] = field(default_factory=list)
+    graphs: list = field(default_factory=list)
     synchronisations: int = 0
     used_bytes: list[int] = field(default_factory=lambda: [0] * DEVICE_COUNT)
     peak_bytes: int = 0  # on any one device

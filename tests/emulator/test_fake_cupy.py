@@ -123,19 +123,17 @@ def test_the_null_stream_waits_only_for_blocking_streams(cp, non_blocking):
 
 
 def test_pinned_memory_is_read_and_written_late_and_pageable_memory_at_once(cp):
-    runtime, stream = cp.cuda.runtime, cp.cuda.Stream(non_blocking=True)
+    stream = cp.cuda.Stream(non_blocking=True)
     pinned, pageable, back = pinned_bytes(cp, 1), np.ones(1, np.uint8), pinned_bytes(cp, 2)
     array = cp.empty(2, np.uint8)
     pinned[:] = back[:] = 1
     for offset, host in enumerate((pinned, pageable)):
-        runtime.memcpyAsync(array.data.ptr + offset, host.ctypes.data, 1, runtime.memcpyHostToDevice, stream.ptr)
+        array[offset : offset + 1].set(host, stream)
         host[:] = 2
     array.get(stream, out=back, blocking=False)
     assert back.tolist() == [1, 1]
     stream.record().synchronize()
     assert back.tolist() == [2, 1]
-    with pytest.raises(runtime.CUDARuntimeError):
-        runtime.memcpyAsync(array.data.ptr, back.ctypes.data, 3, runtime.memcpyHostToDevice, stream.ptr)
 
 
 def test_freed_memory_lasts_only_for_the_stream_that_allocated_it(cp):

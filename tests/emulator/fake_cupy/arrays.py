@@ -103,8 +103,6 @@ class ndarray:
         dtype = _checked_dtype(dtype)
         if any(size < 0 for size in shape):
             raise ValueError("Negative dimensions are not allowed")
-        if memptr is None and strides is not None:
-            raise ValueError("memptr is required if strides is given.")
         self.data = memory.alloc(math.prod(shape) * dtype.itemsize) if memptr is None else memptr
         self.base = None
         owner = self.data.mem
@@ -187,12 +185,6 @@ class ndarray:
 
     T = property(transpose)
 
-    def swapaxes(self, axis1, axis2):
-        return self._viewed(self._cells.swapaxes(axis1, axis2))
-
-    def squeeze(self, axis=None):
-        return self._viewed(self._cells.squeeze(axis))
-
     def view(self, dtype=None):
         return self._viewed(self._cells.view(self.dtype if dtype is None else _checked_dtype(dtype)))
 
@@ -259,9 +251,12 @@ class ndarray:
         cells = self._cells
         if not cells.flags.forc:
             raise RuntimeError("Cannot set to non-contiguous array")
-        source = arr if memory.is_pinned(address_of(arr), arr.nbytes) else arr.copy()
+        stream, is_pinned = stream or get_current_stream(), memory.is_pinned(address_of(arr), arr.nbytes)
+        if stream.is_capturing() and not is_pinned:
+            raise RuntimeError("the current stream is capturing, so H2D transfers require pinned host memory")
+        source = arr if is_pinned else arr.copy()
         with Device(self.data.device_id):
-            (stream or get_current_stream()).submit(lambda: np.copyto(cells, source))
+            stream.submit(lambda: np.copyto(cells, source))
 
     def _check_host_twin(self, host):
         if not isinstance(host, np.ndarray):

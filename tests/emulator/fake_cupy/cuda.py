@@ -1,19 +1,18 @@
 """`cupy.cuda`."""
 
 from tests.emulator.fake_cupy import memory, runtime
-from tests.emulator.fake_cupy.memory import MemoryPointer, UnownedMemory, alloc, alloc_pinned_memory
-from tests.emulator.fake_cupy.streams import Device, Event, ExternalStream, Stream, get_current_stream
+from tests.emulator.fake_cupy.memory import MemoryPool, alloc, alloc_pinned_memory, using_allocator
+from tests.emulator.fake_cupy.streams import Device, Event, Stream, get_current_stream
 
 __all__ = [
     "Device",
     "Event",
-    "ExternalStream",
-    "MemoryPointer",
+    "MemoryPool",
     "Stream",
-    "UnownedMemory",
     "alloc",
     "alloc_pinned_memory",
     "get_current_stream",
     "memory",
     "runtime",
+    "using_allocator",
 ]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.emulator.fake_cupy import memory
-from tests.emulator.fake_cupy.arrays import assign, compute, empty_as, ndarray
+from tests.emulator.fake_cupy.arrays import assign, compute, ndarray
 from tests.emulator.fake_cupy.streams import Device, current_device, get_current_stream
 
 
@@ -23,17 +23,6 @@ def zeros(shape, dtype=float, order="C"):
 
 def ones(shape, dtype=float, order="C"):
     return full(shape, 1, dtype, order)
-
-
-def empty_like(prototype, dtype=None, order="K", subok=None, shape=None):
-    dtype = prototype.dtype if dtype is None else dtype
-    return empty_as(prototype._cells, dtype, order) if shape is None else empty(shape, dtype)
-
-
-def zeros_like(a, dtype=None, order="K", subok=None, shape=None):
-    result = empty_like(a, dtype, order, subok, shape)
-    result.fill(0)
-    return result
 
 
 def _from_interface(owner):
@@ -70,13 +59,9 @@ def asarray(a, dtype=None, order=None, *, copy=None, blocking=False):
     return array(a, dtype, copy, order, blocking=blocking)
 
 
-def ascontiguousarray(a, dtype=None):
-    return a.astype(a.dtype if dtype is None else dtype, "C", copy=False)
-
-
 def from_dlpack(array, *, device=None, copy=None):
     exported = array.__dlpack__(stream=get_current_stream().ptr or 1)
-    return exported.copy() if copy else exported.view()
+    return exported.copy() if copy else ndarray(exported.shape, exported.dtype, exported.data, exported.strides)
 
 
 def asnumpy(a, stream=None, order="C", out=None, *, blocking=True):
@@ -107,7 +92,3 @@ def concatenate(tup, axis=0):
 
 def may_share_memory(a, b, max_work=None):
     return np.may_share_memory(a._cells, b._cells)
-
-
-def shares_memory(a, b, max_work=None):
-    return np.shares_memory(a._cells, b._cells)

@@ -53,14 +53,23 @@ class RawKernel:
             raise KernelError(f"{self.name}: {gpu.name} cannot give {size} bytes of dynamic shared memory")
         machine.current().dynamic_shared_limits[self._function()] = size
 
-    def __call__(self, grid, block, args, *, shared_mem=0, stream=None):
+    def __call__(self, grid, block, args, **kwargs):
+        self.kernel(grid, block, args, **kwargs)
+
+    @property
+    def kernel(self):
+        """The function, which belongs to the device that is current now."""
+        return functools.partial(self._launch, current_device())
+
+    def _launch(self, device, grid, block, args, shared_mem=0, stream=None):
         state = machine.current()
+        if device != current_device():
+            raise KernelError(f"{self.name} was loaded on device {device}, and cannot run on {current_device()}")
         grid, block = _three_sizes("grid", grid, _MAX_GRID), _three_sizes("block", block, _MAX_BLOCK)
         arguments = [_argument_bytes(argument) for argument in _tuple("args", args)]
         self._check_limits(math.prod(block), operator.index(shared_mem), sum(map(len, arguments)))
         stream = stream or get_current_stream()
         stream.check_device()
-        device = current_device()
         state.launches.append(machine.LaunchRecord(self._library.source, self.name, grid, block, shared_mem, device))
         launch = functools.partial(
             self._library.launch,

@@ -1,5 +1,6 @@
 """`cupy.cuda.memory`, and pinned memory."""
 
+import contextlib
 import ctypes
 import weakref
 
@@ -73,7 +74,18 @@ class MemoryPointer:
 
 
 def alloc(size):
-    return MemoryPointer(Memory(size), 0)
+    allocator = machine.current().thread.allocator
+    return allocator(size) if allocator else MemoryPointer(Memory(size), 0)
+
+
+@contextlib.contextmanager
+def using_allocator(allocator):
+    thread = machine.current().thread
+    outer, thread.allocator = thread.allocator, allocator
+    try:
+        yield
+    finally:
+        thread.allocator = outer
 
 
 def _holds(pages, address, size):
@@ -104,21 +116,20 @@ def alloc_pinned_memory(size):
 
 
 class MemoryPool:
-    """It keeps no freed memory."""
+    """It keeps what it gives out until told, so a graph that touches any other freed memory faults."""
+
+    def __init__(self):
+        self._blocks = []
+
+    def malloc(self, size):
+        self._blocks.append(MemoryPointer(Memory(size), 0))
+        return self._blocks[-1]
 
     def used_bytes(self):
         return machine.current().used_bytes[current_device()]
 
-    total_bytes = used_bytes
-
-    def free_bytes(self):
-        return 0
-
-    def get_limit(self):
-        return 0
-
     def free_all_blocks(self, stream=None):
-        pass
+        self._blocks.clear()
 
 
 def get_default_memory_pool():

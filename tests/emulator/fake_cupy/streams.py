@@ -57,15 +57,6 @@ class Device:
         for stream in busy_streams(self.id):
             stream.land()
 
-    @property
-    def compute_capability(self):
-        return str(machine.current().gpu.capability)
-
-    @property
-    def mem_info(self):
-        state = machine.current()
-        return state.memory_limit - state.used_bytes[self.id], state.memory_limit
-
 
 def busy_streams(device):
     return [stream for stream in list(machine.current().busy_streams) if stream.device_id == device]
@@ -80,6 +71,7 @@ class Stream:
         self.is_non_blocking = non_blocking
         self.queued = 0
         self._pending = collections.deque()
+        self._graph = None  # that is being captured
         _streams.setdefault(self.ptr, self)
 
     def __eq__(self, other):
@@ -114,6 +106,8 @@ class Stream:
         return not self._pending
 
     def synchronize(self):
+        if self._graph:
+            raise CUDARuntimeError("cudaErrorStreamCaptureUnsupported: not permitted when stream is capturing")
         machine.current().synchronisations += 1
         self.land()
 
@@ -127,8 +121,18 @@ class Stream:
             stream, count = event.mark
             self.submit(lambda: stream.land(count))
 
+    def begin_capture(self, mode=None):
+        if not self.ptr:
+            raise RuntimeError("cannot capture on the default (legacy) stream")
+        self._graph = Graph()
+        machine.current().graphs.append(self._graph)
+
+    def end_capture(self):
+        graph, self._graph = self._graph, None
+        return graph
+
     def is_capturing(self):
-        return False
+        return self._graph is not None
 
     # CuPy has none of the rest.
 
@@ -145,7 +149,9 @@ class Stream:
     def submit(self, work):
         state = machine.current()
         with state.lock:
-            if self.ptr:
+            if self._graph:
+                self._graph.work.append(work)
+            elif self.ptr:
                 self._pending.append(work)
                 self.queued += 1
                 state.busy_streams[self] = None
@@ -180,12 +186,19 @@ def stream_at(handle):
         raise CUDARuntimeError("cudaErrorInvalidResourceHandle: invalid resource handle") from None
 
 
-def ExternalStream(ptr, device_id=-1):
-    return stream_at(ptr)
-
-
 def get_current_stream(device_id=-1):
-    return machine.current().thread.streams.get(current_device() if device_id == -1 else device_id, Stream.null)
+    state = machine.current()
+    stream = state.thread.streams.get(current_device() if device_id == -1 else device_id, Stream.null)
+    return stream if stream.ptr else state.per_thread_stream or stream
+
+
+class Graph:
+    def __init__(self):
+        self.work = []
+
+    def launch(self, stream=None):
+        for work in self.work:
+            (stream or get_current_stream()).submit(work)
 
 
 class Event:
