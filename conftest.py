@@ -5,8 +5,8 @@ import pytest
 
 import gpupool as gp
 
-# It has no examples, and needs JAX, which the tests do not.
-collect_ignore = ["gpupool/bench/contestants/xla.py"]
+# They have no examples, and need JAX or Dask, which the other tests do not.
+collect_ignore = ["gpupool/bench/contestants/xla.py", "gpupool/lazy.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -32,6 +32,8 @@ def on_device(array: object) -> bool:
 
 def accept(value: Any, name: str) -> Array:
     """`value` as a NumPy, masked, CuPy or Dask array, with no copy unless it is no array yet."""
+    if type(value) is np.ndarray:
+        return value
     if _is_instance(value, "torch", "Tensor"):
         raise TypeError(
             f"{name} is a PyTorch tensor; call the function of the same name in gpupool.torch, "

@@ -18,8 +18,8 @@ from dask.highlevelgraph import HighLevelGraph
 
 from gpupool import arrays, chunks, dtypes, lazy_tasks
 from gpupool.backend import get_backend
-from gpupool.chunks import Course, Cut, Job, Piece
-from gpupool.lazy_tasks import Worker
+from gpupool.chunks import Box, Course, Cut, Job, Piece
+from gpupool.lazy_tasks import Share, Worker
 from gpupool.operands import LOGICAL, Filters, Layout
 from gpupool.operation import Operation
 from gpupool.problem import Axis, Convolution, ceil_div
@@ -27,9 +27,11 @@ from gpupool.views import Array
 
 # Where an axis's chunks start, and last its size.
 Edges: TypeAlias = list[int]
+Key: TypeAlias = tuple[Any, ...]
 Task: TypeAlias = tuple[Any, ...]
 
 _FEW_CHUNKS = 4  # that one task gathers along the channels
+_SMALL_CHUNK_BYTES = 2**20  # which travel in less time than it takes to schedule a task
 
 
 class _Part(NamedTuple):
@@ -142,7 +144,7 @@ class _Graph:
         self._token = tokenize(repr(self._worker), sums_channels, x.name, weight, bias)
         self._name = f"gpupool-{kind}-{self._token}"
         self._known_parts: dict[tuple[int, range], list[_Part]] = {}
-        self._slivers: dict[tuple[Any, ...], Any] = {}
+        self._slivers: dict[tuple[Key, Box], Key] = {}
         self._tasks: dict[Any, Any] = {}
         self._parameters = [None if array is None else self._add("weight", array) for array in (weight, bias)]
 
@@ -169,7 +171,7 @@ class _Graph:
         own_lengths = [lengths[axis] for axis in target.order]
         return dask.array.Array(graph, self._name, own_lengths, meta=meta)  # type: ignore[no-untyped-call]
 
-    def _add(self, role: str, task: Any) -> tuple[str, int]:
+    def _add(self, role: str, task: Any) -> Key:
         key = f"gpupool-{role}-{self._token}", len(self._tasks)
         self._tasks[key] = task
         return key
@@ -197,8 +199,8 @@ class _Graph:
 
     def _task(self, function: Callable[..., Any], piece: Piece) -> Task:
         boxes = list(itertools.product(*itertools.starmap(self._parts, enumerate(piece.source))))
-        places = [tuple(part.places for part in box) for box in boxes]
-        return partial(function, piece, places), [self._cells(box) for box in boxes], *self._parameters
+        keys, shares = zip(*map(self._source, boxes), strict=True)
+        return partial(function, piece, shares), list(keys), *self._parameters
 
     def _parts(self, axis: int, cells: range) -> list[_Part]:
         if (axis, cells) not in self._known_parts:
@@ -206,13 +208,13 @@ class _Graph:
             self._known_parts[axis, cells] = _parts(self._edges[axis], cells, border)
         return self._known_parts[axis, cells]
 
-    def _cells(self, box: tuple[_Part, ...]) -> Any:
-        """A sliver of a chunk is copied by a task of its own, so that only it travels and stays in memory."""
-        index, cells, _ = zip(*box, strict=True)
+    def _source(self, box: tuple[_Part, ...]) -> tuple[Key, Share]:
+        """A sliver of a large chunk is copied by a task of its own, so that only it travels and stays in memory."""
+        index, cells, places = zip(*box, strict=True)
         key = (self._x.name, *(index[axis] for axis in self._source_axes))
         chunk_size = math.prod(edges[chunk + 1] - edges[chunk] for edges, chunk in zip(self._edges, index, strict=True))
-        if 2 * math.prod(map(len, cells)) > chunk_size:
-            return partial(self._worker.view, cells), key
+        if chunk_size * self._x.itemsize <= _SMALL_CHUNK_BYTES or 2 * math.prod(map(len, cells)) > chunk_size:
+            return key, Share(cells, places)
         if (key, cells) not in self._slivers:
-            self._slivers[key, cells] = self._add("halo", (partial(self._worker.copy, cells), key))
-        return self._slivers[key, cells]
+            self._slivers[key, cells] = self._add("halo", (partial(self._worker.sliver, cells), key))
+        return self._slivers[key, cells], Share(tuple(range(len(run)) for run in cells), places)

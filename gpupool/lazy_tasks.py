@@ -21,6 +21,13 @@ from gpupool.problem import Axis, Pooling
 from gpupool.views import Array, Shape, window
 
 
+class Share(NamedTuple):
+    """Some cells of a chunk, and their places in a piece."""
+
+    cells: Box
+    places: Box
+
+
 class Partial(NamedTuple):
     """A partial result, which is small and so lives on the host, and whether its chunks were on a GPU."""
 
@@ -36,23 +43,20 @@ class Worker:
     backend: str
     masked: bool
 
-    def view(self, cells: Box, chunk: Array) -> Array:
-        return window(self.job.operation.layout.source.logical(arrays.accept(chunk, "input")), cells)
-
-    def copy(self, cells: Box, chunk: Array) -> Array:
-        part = self.view(cells, chunk)
+    def sliver(self, cells: Box, chunk: Array) -> Array:
+        """A chunk of just those cells."""
+        part = self.job.operation.layout.source.restore(self._view(cells, chunk))
         with _beside(part):
             return part.copy()
 
-    def compute(self, piece: Piece, places: list[Box], parts: list[Array], weight: Any, bias: Any) -> Array:
+    def compute(self, piece: Piece, shares: Sequence[Share], chunks: list[Array], weight: Any, bias: Any) -> Array:
+        cells = self._gather(piece, shares, chunks)
         with use_backend(self.backend):
-            values, _ = run_in_memory(
-                piece.operation, self._gather(piece, places, parts), *piece.parameters(weight, bias)
-            )
+            values, _ = run_in_memory(piece.operation, cells, *piece.parameters(weight, bias))
         return self.job.operation.layout.target.restore(values)
 
-    def reduce(self, piece: Piece, places: list[Box], parts: list[Array], weight: Any, bias: Any) -> Partial:
-        cells = self._gather(piece, places, parts)
+    def reduce(self, piece: Piece, shares: Sequence[Share], chunks: list[Array], weight: Any, bias: Any) -> Partial:
+        cells = self._gather(piece, shares, chunks)
         with use_backend(self.backend), _beside(cells):
             outcome = partials.evaluate(self.job, piece, run_in_memory, arrays.to_host, cells, weight, bias)
         return Partial(outcome, arrays.on_device(cells))
@@ -64,17 +68,22 @@ class Worker:
         values = self.job.operation.layout.target.restore(partials.finish(self.job, target, joined.outcome).values)
         return device.upload(values) if joined.on_device else values
 
-    def _gather(self, piece: Piece, places: list[Box], parts: list[Array]) -> Array:
-        """A piece's cells. One chunk of a masked array may well be plain, and is then masked nowhere."""
-        parts = [np.ma.asarray(part) if self.masked else arrays.accept(part, "input") for part in parts]
+    def _view(self, cells: Box, chunk: Array) -> Array:
+        """One chunk of a masked array may well be plain, and is then masked nowhere."""
+        array = np.ma.asarray(chunk) if self.masked else arrays.accept(chunk, "input")
+        return window(self.job.operation.layout.source.logical(array), cells)
+
+    def _gather(self, piece: Piece, shares: Sequence[Share], chunks: list[Array]) -> Array:
+        """A piece's cells."""
+        parts = [self._view(share.cells, chunk) for share, chunk in zip(shares, chunks, strict=True)]
         shape, order = tuple(map(len, piece.source)), self.job.operation.layout.default_order
-        if len(parts) == 1 and parts[0].shape == shape and all(run.step > 0 for run in places[0]):
+        if len(parts) == 1 and parts[0].shape == shape and all(run.step > 0 for run in shares[0].places):
             return parts[0]
         with _beside(parts[0]):
             dense = zeros_as(parts, tuple(shape[axis] for axis in order), dtypes.native(parts[0].dtype))
             cells = dense.transpose(np.argsort(order).tolist())
-            for box, part in zip(places, parts, strict=True):
-                window(cells, box)[...] = part
+            for share, part in zip(shares, parts, strict=True):
+                window(cells, share.places)[...] = part
         if arrays.is_masked(parts[0]):
             masked.keep_fill_value(cells, parts[0])
         return cells

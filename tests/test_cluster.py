@@ -3,13 +3,14 @@
 import os
 import signal
 
-import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
 
 import gpupool as gp
 from tests.devices import assert_close
+
+da = pytest.importorskip("dask.array")
+distributed = pytest.importorskip("distributed")
 
 X = np.random.default_rng(0).standard_normal((6, 61, 47))
 WEIGHT = np.random.default_rng(1).standard_normal((2, 6, 3, 3))
@@ -17,7 +18,7 @@ WEIGHT = np.random.default_rng(1).standard_normal((2, 6, 3, 3))
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    cluster = LocalCluster(
+    cluster = distributed.LocalCluster(
         n_workers=2,
         threads_per_worker=1,
         host="127.0.0.1",
@@ -25,7 +26,7 @@ def client(tmp_path_factory):
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         local_directory=str(tmp_path_factory.mktemp("workers")),
     )
-    with cluster, Client(cluster, set_as_default=False) as connected:
+    with cluster, distributed.Client(cluster, set_as_default=False) as connected:
         yield connected
 
 

@@ -1,6 +1,5 @@
 """Bad arguments raise before anything runs, in words that say what to change."""
 
-import astropy.utils.masked
 import numpy as np
 import pytest
 
@@ -71,7 +70,6 @@ def case(error, words, op, *args, **kwargs):
         case(TypeError, "pool must be a gpupool.Pool", gp.conv2d, X, W, pool=2),
         case(TypeError, "weight must be an array", gp.conv2d, X, None),
         case(TypeError, "weight cannot be masked", gp.conv1d, [1.0] * 5, MASKED),
-        case(TypeError, "with a mask, which would be lost", gp.max_pool1d, astropy.utils.masked.Masked([1.0, 2]), 2),
     ],
 )
 def test_a_bad_call_is_refused(backend, error, words, op, args, kwargs):

@@ -6,9 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from astropy.convolution import Gaussian2DKernel, convolve
-from astropy.io import fits
-from astropy.utils.exceptions import AstropyUserWarning
 from matplotlib import pyplot
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -27,6 +24,11 @@ def test_photograph(tmp_path, monkeypatch, capsys):
 
 
 def test_fits_cube_agrees_with_astropy_and_numpy(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("astropy")
+    from astropy.convolution import Gaussian2DKernel, convolve
+    from astropy.io import fits
+    from astropy.utils.exceptions import AstropyUserWarning
+
     run_example("fits_cube.py", tmp_path, monkeypatch)
     assert "cube: shape (12, 301, 403), dtype >f4" in capsys.readouterr().out
     assert pyplot.imread(tmp_path / "fits-cube.png").std() > 0.2

@@ -4,18 +4,18 @@ import collections
 import itertools
 import math
 
-import dask
-import dask.array as da
 import ml_dtypes
 import numpy as np
 import pytest
-from dask.core import get_dependencies
 from hypothesis import given, settings
 
 import gpupool as gp
 from gpupool import arrays, lazy
 from tests import calls, pieces
 from tests.devices import assert_close
+
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +54,7 @@ def assert_is_lazy_form_of(y, want, note):
 @given(calls.generators)
 def test_any_chunking_gives_the_in_memory_result(host, monkeypatch, rng):
     monkeypatch.setattr(lazy, "_FEW_CHUNKS", 2)
+    monkeypatch.setattr(lazy, "_SMALL_CHUNK_BYTES", calls.pick(rng, 0, 200))
     call = calls.pick(rng, pieces.any_call, pieces.any_call, pieces.masked_call)(rng, indices=False)
     x, *parameters = call.operands
     y = call.op(chunked(rng, x, 60), *parameters, **call.keywords)
@@ -64,6 +65,7 @@ def test_any_chunking_gives_the_in_memory_result(host, monkeypatch, rng):
 @given(calls.generators)
 def test_chunks_on_the_gpu_stay_there(gpu, monkeypatch, rng):
     monkeypatch.setattr(lazy, "_FEW_CHUNKS", 2)
+    monkeypatch.setattr(lazy, "_SMALL_CHUNK_BYTES", calls.pick(rng, 0, 200))
     call = pieces.any_call(rng, indices=False)
     x, *parameters = call.operands
     on_gpu = chunked(rng, x, 12).map_blocks(gpu.xp.asarray, meta=gpu.xp.empty((0,) * x.ndim))
@@ -179,10 +181,11 @@ def test_tasks_run_under_the_backend_that_built_them(emulator):
         lambda n: gp.conv1d(da.zeros((1, n, 8 * n), chunks=(1, 1, 8)), np.ones((2, n, 3))),
     ],
 )
-def test_the_graph_is_linear_and_each_task_needs_a_few_chunks(host, build):
+def test_the_graph_is_linear_and_each_task_needs_a_few_chunks(host, monkeypatch, build):
+    monkeypatch.setattr(lazy, "_SMALL_CHUNK_BYTES", 0)
     for n in (8, 24):
         graph = dict(build(n).dask)
-        needs = [get_dependencies(graph, key) for key in graph]
+        needs = [dask.core.get_dependencies(graph, key) for key in graph]
         chunks_needed = [[key for key in keys if "weight" not in key[0]] for keys in needs]
         assert len(graph) <= 11 * n * n
         assert max(map(len, chunks_needed)) <= 9
@@ -191,7 +194,13 @@ def test_the_graph_is_linear_and_each_task_needs_a_few_chunks(host, build):
 
 def test_the_graph_is_linear_under_a_window_of_many_chunks(host):
     graph = dict(gp.max_pool1d(da.zeros(4000, chunks=4), 500, 1).dask)
-    assert sum(len(get_dependencies(graph, key)) for key in graph) < 3 * 1000
+    assert sum(len(dask.core.get_dependencies(graph, key)) for key in graph) < 3 * 1000
+
+
+@pytest.mark.parametrize(("side", "slivers"), [(256, 0), (1024, 4 * 3)])
+def test_only_large_chunks_have_tasks_for_their_slivers(host, side, slivers):
+    x = da.zeros((2 * side, 2 * side), chunks=side)
+    assert sum("halo" in key[0] for key in dict(gp.conv2d(x, np.ones((3, 3)), padding=1).dask)) == slivers
 
 
 def test_out_and_indices_are_refused(host):

@@ -2,8 +2,6 @@
 
 import warnings
 
-import astropy.convolution
-import astropy.table
 import numpy as np
 import pytest
 from hypothesis import given
@@ -30,7 +28,7 @@ def test_omitting_is_numpys(backend, op, reduce):
 @pytest.mark.parametrize(("mode", "boundary"), [("zeros", "fill"), ("replicate", "extend"), ("circular", "wrap")])
 def test_interpolating_is_astropys(backend, mode, boundary):
     x, taps = with_holes((11, 13), 0.2), np.random.default_rng(1).random((5, 3))
-    want = astropy.convolution.convolve(x, taps[::-1, ::-1], boundary, normalize_kernel=False)
+    want = pytest.importorskip("astropy.convolution").convolve(x, taps[::-1, ::-1], boundary, normalize_kernel=False)
     assert_allclose(backend.run(gp.conv2d, x, taps, padding="same", padding_mode=mode, nan_policy="interpolate"), want)
 
 
@@ -117,7 +115,9 @@ def test_faint_cells_under_a_filters_far_tail_do_not_underflow(backend):
 
 
 def test_masked_arrays_of_other_kinds(backend):
-    column = astropy.table.MaskedColumn([1.0, 9, 3, 5], mask=[0, 1, 0, 0])
+    with pytest.raises(TypeError, match="with a mask, which would be lost"):
+        gp.max_pool1d(pytest.importorskip("astropy.utils.masked").Masked([1.0, 2]), 2)
+    column = pytest.importorskip("astropy.table").MaskedColumn([1.0, 9, 3, 5], mask=[0, 1, 0, 0])
     assert gp.avg_pool1d(column, 2).tolist() == [1, 4]
     assert gp.max_pool1d(np.ma.MaskedArray(np.array([1, 9], "f2"), [0, 1]), 2).tolist() == [1]
 

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_wheel_finds_its_kernels_and_workloads(tmp_path):
+    pytest.importorskip("hatchling")
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     (wheel,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
