@@ -12,7 +12,7 @@ from gpupool.masked import Run
 from gpupool.operands import Layout
 from gpupool.operation import Operation
 from gpupool.problem import Axis, Convolution, Pooling, pooling_of
-from gpupool.reference.pool import divisors
+from gpupool.reference.reductions import divisors
 from gpupool.views import Array
 
 

@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from gpupool.reference import conv as reference_conv
-from gpupool.reference import pool as reference_pool
-from gpupool.reference import unpool as reference_unpool
+from gpupool.reference import blocks
 from tests import calls, oracle
 from tests.devices import as_tuple, noise_like
 
@@ -17,9 +15,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Makes the NumPy backend cut even these small problems into many blocks."""
-    monkeypatch.setattr(reference_pool, "BLOCK_CELLS", 12)
-    monkeypatch.setattr(reference_unpool, "BLOCK_CELLS", 12)
-    monkeypatch.setattr(reference_conv, "_BLOCK_BYTES", 512)
+    monkeypatch.setattr(blocks, "BYTES", 100)
 
 
 def assert_follows_contract(backend, call):

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpupool import dtypes
-from gpupool.reference.blocks import blocks
-from gpupool.views import memory_order, window
+from gpupool.reference import blocks, loops
+from gpupool.views import memory_order
 
 Values: TypeAlias = NDArray[Any]
 
@@ -45,22 +45,23 @@ def _normal_share(v: Values) -> Any:
     return np.where(v < -_NORMAL_REACH, 0, share + _normal_density(near) * series)
 
 
+# Each works in place.
 _ACTIVATIONS: dict[str | None, Callable[[Values], Any]] = {
     None: lambda v: v,
-    "relu": lambda v: np.maximum(v, 0),
-    "relu6": lambda v: np.clip(v, 0, 6),
-    "leaky_relu": lambda v: np.maximum(v, v * _LEAKY_SLOPE),
-    "silu": lambda v: v * _logistic(v),
-    "gelu": lambda v: v * _normal_share(v),
-    "sigmoid": _logistic,
-    "tanh": np.tanh,
+    "relu": lambda v: v.clip(0, np.inf, out=v),  # several times faster than `maximum` with a scalar
+    "relu6": lambda v: v.clip(0, 6, out=v),
+    "leaky_relu": lambda v: np.maximum(v, v * _LEAKY_SLOPE, out=v),
+    "silu": lambda v: np.multiply(v, _logistic(v), out=v),
+    "gelu": lambda v: np.multiply(v, _normal_share(v), out=v),
+    "sigmoid": lambda v: np.divide(1, 1 + np.exp(-v), out=v),
+    "tanh": lambda v: np.tanh(v, out=v),
 }
 
 # A flat stretch gives 0 whatever the gradient is.
 _TIMES_SLOPE: dict[str, Callable[[Values, Values], Any]] = {
-    "relu": lambda v, gradient: np.where(v <= 0, 0, gradient),
-    "relu6": lambda v, gradient: np.where((v <= 0) | (v >= 6), 0, gradient),
-    "leaky_relu": lambda v, gradient: np.where(v > 0, gradient, gradient * _LEAKY_SLOPE),
+    "relu": lambda v, gradient: loops.kept(gradient, ~(v <= 0)),
+    "relu6": lambda v, gradient: loops.kept(gradient, ~((v <= 0) | (v >= 6))),
+    "leaky_relu": lambda v, gradient: gradient * np.maximum(v > 0, v.dtype.type(_LEAKY_SLOPE)),
     "silu": lambda v, gradient: gradient * _logistic(v) * (1 + v * _logistic(-v)),
     "gelu": lambda v, gradient: gradient * (_normal_share(v) + v * _normal_density(v)),
     "sigmoid": lambda v, gradient: gradient * _logistic(v) * _logistic(-v),
@@ -69,15 +70,18 @@ _TIMES_SLOPE: dict[str, Callable[[Values, Values], Any]] = {
 
 
 def activate(activation: str | None, values: Values) -> Any:
+    """In place."""
     return _ACTIVATIONS[activation](values)
 
 
 def transform(source: Values | None, target: Values, activation: str | None = None) -> None:
-    values = np.broadcast_to(np.zeros(1, target.dtype), target.shape) if source is None else source
-    if activation:
-        _in_blocks(_ACTIVATIONS[activation], target, values)
+    if source is None:
+        target[...] = activate(activation, np.zeros(1))
+    elif activation:
+        _in_blocks(lambda values: activate(activation, values.copy()), target, source)
     else:
-        target[...] = values
+        for part, values in _blocks_of(target, source):
+            loops.copy(part, values)
 
 
 def times_slope(activation: str, sums: Values, dy: Values, target: Values) -> None:
@@ -86,6 +90,16 @@ def times_slope(activation: str, sums: Values, dy: Values, target: Values) -> No
 
 def _in_blocks(function: Callable[..., Any], target: Values, *sources: Values) -> None:
     wide = dtypes.accumulator(sources[0].dtype, target.dtype)
-    if target.size:
-        for box in blocks(target.shape, memory_order(target), lambda sides: math.prod(sides) <= _BLOCK_CELLS):
-            window(target, box)[...] = function(*(window(source, box).astype(wide, copy=False) for source in sources))
+    for part, *operands in _blocks_of(target, *sources):
+        loops.copy(part, function(*(loops.dense(operand, wide) for operand in operands)))
+
+
+def _blocks_of(target: Values, *sources: Values) -> Iterator[Sequence[Values]]:
+    """Parts of arrays of one shape, with their axes in the target's memory order."""
+    if target.size <= loops.FEW_CELLS:
+        yield target, *sources
+        return
+    order = memory_order(target)
+    sides = blocks.shrink(target.shape, order, lambda sides: math.prod(sides) <= _BLOCK_CELLS)
+    for box in blocks.boxes(target.shape, sides):
+        yield [array[box].transpose(order) for array in (target, *sources)]

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpupool.problem import ceil_div
 
+BYTES = 2**21  # of a block's largest few arrays
 
-def blocks(
-    extents: Sequence[int], order: Sequence[int], fits: Callable[[list[int]], bool], least: Sequence[int] | None = None
-) -> Iterator[tuple[range, ...]]:
-    """Boxes that cover `extents`, with the sides that `shrink` gives."""
-    return itertools.product(*map(runs, extents, shrink(extents, order, fits, least)))
+
+def boxes(extents: Sequence[int], sides: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Boxes of at most `sides` that cover `extents`."""
+    along = ([slice(run.start, run.stop) for run in runs(*pair)] for pair in zip(extents, sides, strict=True))
+    return itertools.product(*along)
 
 
 def shrink(

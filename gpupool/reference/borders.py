@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gpupool import dtypes
 from gpupool.problem import Convolution, border_cells
+from gpupool.reference import loops
 from gpupool.views import Array
 
 
@@ -26,7 +27,7 @@ def copy_box(x: Array, box: Sequence[range], border: str, target: Array) -> None
         start, stop = max(run.start, 0), max(min(run.stop, size), 0)
         real.append(slice(start, stop))
         inner.append(slice(start - run.start, stop - run.start) if start < stop else slice(0, 0))
-    target[(..., *inner)] = x[(..., *real)]
+    loops.copy(target[(..., *inner)], x[(..., *real)])
     for axis, run in enumerate(box):
         for margin in (slice(0, inner[axis].start), slice(inner[axis].stop, len(run))):
             if margin.start == margin.stop:
@@ -34,7 +35,7 @@ def copy_box(x: Array, box: Sequence[range], border: str, target: Array) -> None
             slab = [slice(None)] * 3
             slab[axis] = margin
             if border == "zeros":
-                target[(..., *slab)] = 0
+                loops.fill(target[(..., *slab)], 0)
             else:
                 runs = (whole[part] for whole, part in zip(box, slab, strict=True))
                 target[(..., *slab)] = gather(x, [np.arange(part.start, part.stop) for part in runs], border)

@@ -1,147 +1,185 @@
-"""Convolution and its weight gradient: im2col into BLAS, in blocks that stay in the processor's cache.
+"""Convolution and its weight gradient: matrix products by BLAS, in blocks that stay in the processor's cache.
 
-Where it copies less, the taps along a row are not gathered. Each multiplies whole rows as a filter of its own, and
-those partial sums are added, shifted. No weight meets a cell outside its window in any sum that is kept.
+No weight meets a cell outside its window in any sum that is kept.
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpupool import dtypes
 from gpupool.problem import Convolution
-from gpupool.reference import borders
+from gpupool.reference import blocks, loops, lowering
 from gpupool.reference.activations import activate
-from gpupool.reference.blocks import blocks
+from gpupool.reference.columns import CHANNEL, COLUMN_TAP, LAYER_TAP, ROW_TAP, Patch, term_order
 from gpupool.reference.pool import pool, pooled_blocks
-from gpupool.views import window
+from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, inverse
 
-_BLOCK_BYTES = 2**21
-_EFFICIENT_POSITIONS = 1024  # BLAS repacks the weights for each block, so many filters want at least as many positions
-_MOST_FILTERS_TO_SHIFT = 128  # with more, the products take so long that the copies no longer matter
-
-
-class _Block(NamedTuple):
-    groups: slice
-    box: Sequence[range]  # (N, D, H, W), counted from the first window asked for
-    columns: NDArray[Any]  # (groups, terms, positions)
+_WEIGHT_AXES = {CHANNEL: 2, LAYER_TAP: 3, ROW_TAP: 4, COLUMN_TAP: 5}
+_MANY_FILTERS = 16  # as the innermost axis, they make runs that are long enough to pool
 
 
 def convolve(
     problem: Convolution, x: NDArray[Any], weight: NDArray[Any], bias: NDArray[Any] | None, y: NDArray[Any]
 ) -> None:
-    filters = _Filters(problem, weight, bias, problem.accumulator(x.dtype, y.dtype))
+    wide = problem.accumulator(x.dtype, y.dtype)
     if problem.pool is None:
-        filters.apply(x, y, [range(out) for out in problem.outs])
+        filters = _Filters(_Blocks(problem, x, weight, y, wide, allows_bands=True), weight, bias)
+        filters.apply(x, y, (0, 0, 0))
         return
-    for box, cells, axes in pooled_blocks(problem.pool, y.shape, (0, 2, 3, 4)):
-        unpooled = np.empty((len(box[0]), y.shape[1], *map(len, cells)), y.dtype)
+    order = CHANNELS_LAST if _is_last(y, 1) and y.shape[1] >= _MANY_FILTERS else CHANNELS_FIRST
+    fused, most_cells = None, blocks.BYTES // wide.itemsize
+    for windows, (samples, _, *cells), axes in pooled_blocks(problem.pool, y.shape, (0, 2, 3, 4), most_cells):
+        shape = (samples.stop - samples.start, y.shape[1], *(axis.size for axis in axes[2:]))
+        unpooled = np.empty([shape[dim] for dim in order], wide).transpose(inverse(order))
         if unpooled.size:
-            filters.apply(x[box[0].start : box[0].stop], unpooled, cells)
-        pool(replace(problem.pool, axes=axes), unpooled, window(y, box))
+            fused = fused or _Filters(_Blocks(problem, x, weight, unpooled, wide, allows_bands=True), weight, bias)
+            fused.apply(x[samples], unpooled, [run.start for run in cells])
+        pool(replace(problem.pool, axes=axes[2:]), unpooled, y[windows])
 
 
 def weight_gradient(problem: Convolution, x: NDArray[Any], dy: NDArray[Any], dw: NDArray[Any]) -> None:
-    wide = dtypes.accumulator(x.dtype, dw.dtype)
+    cuts = _Blocks(problem, x, dw, dy, dtypes.accumulator(x.dtype, dw.dtype), allows_bands=False)
+    by_term = cuts.by_term(dw)
     totals = np.zeros((*dw.shape[:2], math.prod(dw.shape[2:])))
-    for block in _blocks(problem, x, dw.shape, [range(out) for out in problem.outs], wide, shifts=1):
-        gradients = np.ascontiguousarray(_by_filter(dy, dw.shape[1], block), wide)
-        totals[block.groups] += gradients.reshape(len(block.columns), dw.shape[1], -1) @ block.columns.swapaxes(1, 2)
-    dw[...] = totals.reshape(dw.shape)
+    for groups, patch, part in cuts.of(x, dy, (0, 0, 0)):
+        gradients = cuts.empty_sums(part, part.shape[-1])
+        loops.copy(gradients, part)
+        products = _as_matrices(gradients) @ patch.columns(patch.cells).swapaxes(2, 3)
+        totals[groups] += products[:, 0] if products.shape[1] == 1 else products.sum(1, totals.dtype)
+    by_term[...] = totals.reshape(by_term.shape)
+
+
+def _is_last(array: NDArray[Any], channel_axis: int) -> bool:
+    """Whether the channels are innermost in memory."""
+    steps = [abs(step) for step, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
+    return array.shape[channel_axis] > 1 and abs(array.strides[channel_axis]) == min(steps)
+
+
+def _as_matrices(sums: NDArray[Any]) -> NDArray[Any]:
+    return sums.reshape(*sums.shape[:3], -1)
+
+
+class _Blocks:
+    """The blocks of a convolution whose results are like `y`."""
+
+    def __init__(
+        self,
+        problem: Convolution,
+        x: NDArray[Any],
+        weight: NDArray[Any],
+        y: NDArray[Any],
+        dtype: dtypes.DType,
+        allows_bands: bool,
+    ) -> None:
+        self._groups, filters, channels = weight.shape[:3]
+        orders = _is_last(x, 1), _is_last(y, 1), _is_last(weight, 2)
+        extents = (self._groups, len(y), *y.shape[2:])
+        task = lowering.Task(problem.axes, extents, filters, channels, dtype.itemsize, *orders, allows_bands)
+        self.lowering, self._sides = lowering.choose(task, 2 * blocks.BYTES)
+        self.problem = problem
+        self.dtype = dtype
+        self.filters_are_last = task.result_is_last and filters > 1 and self.lowering.bands == 1
+
+    def of(self, x: NDArray[Any], y: NDArray[Any], first: Sequence[int]) -> Iterator[tuple[slice, Patch, NDArray[Any]]]:
+        """Groups, their cells, and their part of y as (groups, products, filters, N, D, H, W).
+
+        y holds the problem's windows from `first` on. With a product for each row, H is 1.
+        """
+        x, y = (a.reshape(len(a), self._groups, -1, *a.shape[2:]).transpose(1, 2, 0, 3, 4, 5) for a in (x, y))
+        for groups, samples, *box in blocks.boxes((self._groups, *y.shape[2:]), self._sides):
+            windows = [range(start + run.start, start + run.stop) for start, run in zip(first, box, strict=True)]
+            patch = Patch(self.lowering, x[groups, :, samples], windows, self.problem.border, self.dtype)
+            part = y[(groups, None, slice(None), samples, *box)]
+            yield groups, patch, part.swapaxes(1, 5) if self.lowering.by_rows else part
+
+    def by_term(self, weight: NDArray[Any]) -> NDArray[Any]:
+        return weight.transpose(0, 1, *(_WEIGHT_AXES[dim] for dim in term_order(self.lowering)))
+
+    def empty_sums(self, part: NDArray[Any], width: int) -> NDArray[Any]:
+        """An array for the sums of `part`, with rows of `width`, that BLAS can take as matrices. It may be `part`."""
+        if width == part.shape[-1] and part.dtype == self.dtype and _are_matrices(part, self.filters_are_last):
+            return part
+        if not self.filters_are_last:
+            return np.empty((*part.shape[:-1], width), self.dtype)
+        return np.empty((*part.shape[:2], *part.shape[3:], part.shape[2]), self.dtype).transpose(0, 1, 6, 2, 3, 4, 5)
+
+
+def _are_matrices(sums: NDArray[Any], filters_are_last: bool) -> bool:
+    """Whether the positions are evenly spaced, and either they or the filters are adjacent."""
+    positions = [(step, extent) for step, extent in zip(sums.strides[3:], sums.shape[3:], strict=True) if extent > 1]
+    spacing = expected = positions[-1][0] if positions else sums.itemsize
+    for step, extent in reversed(positions):
+        if step != expected:
+            return False
+        expected *= extent
+    return sums.flags.aligned and spacing > 0 and (sums.strides[2] if filters_are_last else spacing) == sums.itemsize
 
 
 class _Filters:
-    """A weight as a matrix for each group, with a band of rows for each tap that is shifted, not gathered."""
+    """A weight as a matrix for each group, with a row for each filter of each band."""
 
-    def __init__(self, problem: Convolution, weight: NDArray[Any], bias: NDArray[Any] | None, dtype: dtypes.DType):
-        groups, filters = weight.shape[:2]
-        row = problem.axes[-1]
-        saves = filters <= min(math.prod(weight.shape[2:-1]) // 2, _MOST_FILTERS_TO_SHIFT)
-        self._shifts = row.kernel if saves and row.stride == 1 and row.span <= row.out else 1
-        bands = np.moveaxis(weight, -1, 1) if self._shifts > 1 else weight
-        self._matrices = np.ascontiguousarray(bands, dtype).reshape(groups, self._shifts * filters, -1)
-        self._bias = None if bias is None else bias.astype(dtype).reshape(groups, filters, 1)
-        self._problem = problem
-        self._shape = weight.shape
+    def __init__(self, cuts: _Blocks, weight: NDArray[Any], bias: NDArray[Any] | None) -> None:
+        (groups, filters, channels), plan = weight.shape[:3], cuts.lowering
+        by_term = cuts.by_term(weight)
+        self._missing_terms = channels * (-weight.shape[-1] % plan.row_taps)  # of the last band
+        if plan.bands > 1:
+            whole_bands = np.zeros((*by_term.shape[:4], plan.bands * plan.row_taps, channels), weight.dtype)
+            whole_bands[..., : weight.shape[-1], :] = by_term
+            by_term = whole_bands.reshape(*by_term.shape[:4], plan.bands, -1).transpose(0, 4, 1, 2, 3, 5)
+        if cuts.filters_are_last and plan.by_rows:  # the order in which BLAS reads them in its many small products
+            by_filter = loops.dense(by_term.transpose(0, 2, 3, 4, 5, 1), cuts.dtype)
+            self._matrices = by_filter.reshape(groups, 1, -1, filters).swapaxes(2, 3)
+        else:
+            self._matrices = loops.dense(by_term, cuts.dtype).reshape(groups, 1, plan.bands * filters, -1)
+        self._bias = None if bias is None else bias.astype(cuts.dtype).reshape(groups, 1, filters, 1)
+        self._filters = filters
+        self._cuts = cuts
 
-    def apply(self, x: NDArray[Any], y: NDArray[Any], windows: Sequence[range]) -> None:
-        """Fills y with a box of the problem's windows."""
-        for block in _blocks(self._problem, x, self._shape, windows, self._matrices.dtype, self._shifts):
-            sums = (self._interpolated if self._problem.interpolate else self._sums)(block.groups, block.columns)
+    def apply(self, x: NDArray[Any], y: NDArray[Any], first: Sequence[int]) -> None:
+        """Fills y with the problem's windows from `first` on."""
+        problem, plan = self._cuts.problem, self._cuts.lowering
+        spare = (plan.bands - 1) * plan.shift
+        for groups, patch, part in self._cuts.of(x, y, first):
+            # A row's sums are followed by a few that mean nothing. The last row's are never computed.
+            lines = math.prod(part.shape[3:-1])
+            sums = self._cuts.empty_sums(part, part.shape[-1] + spare * (lines > 1))
+            matrices = _as_matrices(sums)
+            if spare and lines > 1:
+                matrices = matrices[..., :-spare]
+            if problem.interpolate:
+                self._interpolate(groups, patch, matrices)
+            else:
+                self._multiply(groups, patch.columns(patch.cells), matrices)
             if self._bias is not None:
-                sums += self._bias[block.groups]
-            target = _by_filter(y, self._shape[1], block)
-            rows = activate(self._problem.activation, sums).reshape(*target.shape[:-1], -1)
-            target[...] = rows[..., : target.shape[-1]]
+                loops.update(operator.iadd, matrices, self._bias[groups])
+            activate(problem.activation, matrices)
+            if sums is not part:
+                loops.copy(part, sums[..., : part.shape[-1]])
 
-    def _sums(self, groups: slice, columns: NDArray[Any]) -> NDArray[Any]:
-        """(groups, filters, positions). With shifts, each row's sums are followed by a few that mean nothing."""
-        bands = (self._matrices[groups] @ columns).reshape(len(columns), self._shifts, -1)
-        sums = bands[:, 0]
-        for tap in range(1, self._shifts):
-            shift = tap * self._problem.axes[-1].dilation
-            sums[:, :-shift] += bands[:, tap, shift:]
-        return sums.reshape(len(columns), self._shape[1], -1)  # type: ignore[no-any-return]
+    def _multiply(self, groups: slice, columns: NDArray[Any], sums: NDArray[Any]) -> None:
+        matrices, plan = self._matrices[groups], self._cuts.lowering
+        if plan.bands == 1:
+            (np.matmul if matrices.shape[-1] > 1 else np.multiply)(matrices, columns, out=sums)
+            return
+        bands = matrices @ columns
+        if self._missing_terms:
+            last, terms = slice(-self._filters, None), slice(-self._missing_terms)
+            np.matmul(matrices[:, :, last, terms], columns[:, :, terms], out=bands[:, :, last])
+        _, products, rows, positions = bands.shape
+        steps = (products * rows * positions, rows * positions, positions, self._filters * positions + plan.shift, 1)
+        shifted = loops.strided(bands, (*sums.shape[:3], plan.bands, sums.shape[3]), steps)
+        np.matmul(np.ones(plan.bands, sums.dtype), shifted, out=sums)
 
-    def _interpolated(self, groups: slice, columns: NDArray[Any]) -> Any:
-        valid = columns == columns
-        total_weight = self._matrices[groups].reshape(len(columns), self._shifts, self._shape[1], -1).sum((1, 3))
-        valid_weight = self._sums(groups, valid.astype(columns.dtype))
-        return self._sums(groups, np.where(valid, columns, 0)) / valid_weight * total_weight[..., None]
-
-
-def _by_filter(y: NDArray[Any], filters: int, block: _Block) -> Any:
-    """A block of y as (filters, N, D, H, W)."""
-    return window(y.swapaxes(0, 1), block.box)[block.groups.start * filters : block.groups.stop * filters]
-
-
-def _blocks(
-    problem: Convolution,
-    x: NDArray[Any],
-    weight_shape: Sequence[int],
-    windows: Sequence[range],
-    dtype: dtypes.DType,
-    shifts: int,
-) -> Iterator[_Block]:
-    group_count, filters, channels = weight_shape[:3]
-    terms, rows = channels * problem.taps // shifts, filters * shifts
-    positions = max(_BLOCK_BYTES // dtype.itemsize // (terms + rows), min(4 * filters, _EFFICIENT_POSITIONS))
-    least = (1, 1, 1, 1, problem.axes[-1].span if shifts > 1 else 1)
-    extents = (group_count, len(x), *map(len, windows))
-    for groups, *box in blocks(extents, range(5), lambda sides: math.prod(sides) <= positions, least):
-        planes = x[box[0].start : box[0].stop, groups.start * channels : groups.stop * channels].swapaxes(0, 1)
-        runs = [whole[part.start : part.stop] for whole, part in zip(windows, box[1:], strict=True)]
-        cells = np.ascontiguousarray(_windows(problem, planes, runs, dtype, whole_rows=shifts > 1), dtype)
-        yield _Block(slice(groups.start, groups.stop), box, cells.reshape(len(groups), terms, -1))
-
-
-def _windows(
-    problem: Convolution, planes: NDArray[Any], runs: Sequence[range], dtype: dtypes.DType, whole_rows: bool
-) -> NDArray[Any]:
-    """The windows over (C, N, D, H, W) planes, as a (C, 3 axes of taps, N, 3 axes of windows) view."""
-    axes = problem.axes
-    box = [range(axis.start(run.start), axis.stop(run.stop - 1)) for axis, run in zip(axes, runs, strict=True)]
-    counts, kernel = [len(run) for run in runs], [axis.kernel for axis in axes]
-    strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
-    if whole_rows:
-        counts[-1], kernel[-1] = len(box[-1]), 1
-    if math.prod(map(len, box)) <= 16 * math.prod((*counts, *kernel)):
-        patch = np.empty((*planes.shape[:2], *map(len, box)), dtype)
-        borders.copy_box(planes, box, problem.border, patch)
-    else:  # the taps are so far apart that the box around them may not even fit in memory
-        taps = [
-            np.add.outer(np.arange(count) * stride, np.arange(length) * dilation).ravel() + side.start
-            for side, count, length, stride, dilation in zip(box, counts, kernel, strides, dilations, strict=True)
-        ]
-        patch = np.ascontiguousarray(borders.gather(planes, taps, problem.border), dtype)
-        strides, dilations = kernel, [1, 1, 1]
-    channel_step, sample_step, *steps = patch.strides
-    shape = (len(patch), *kernel, patch.shape[1], *counts)
-    view_steps = (channel_step, *map(int.__mul__, steps, dilations), sample_step, *map(int.__mul__, steps, strides))
-    return np.ndarray(
-        shape, dtype, patch, 0, [step * (extent > 1) for step, extent in zip(view_steps, shape, strict=True)]
-    )
+    def _interpolate(self, groups: slice, patch: Patch, sums: NDArray[Any]) -> None:
+        valid, valid_weight = patch.cells == patch.cells, np.empty_like(sums)
+        self._multiply(groups, patch.columns(valid.astype(sums.dtype)), valid_weight)
+        self._multiply(groups, patch.columns(loops.kept(patch.cells, valid)), sums)
+        sums /= valid_weight
+        total_weight = self._matrices[groups].reshape(len(sums), 1, self._cuts.lowering.bands, self._filters, -1)
+        loops.update(operator.imul, sums, total_weight.sum((2, 4))[..., None])

@@ -1,8 +1,10 @@
 """Reduces windows along one axis, in a number of passes that grows with the logarithm of their length.
 
-Nothing is ever subtracted, so a NaN or a huge value stays inside its own windows.
+Nothing is ever subtracted, so a NaN or a huge value stays inside its own windows. Arrays have their axes in the order
+of memory, the innermost last.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,11 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupool.problem import Axis, ceil_div
+from gpupool.reference import loops
 
-_SHORTEST_BIN = 5
-_LONGEST_BIN = 256  # one running sum of more would lose digits
+_LONG_RUN_BYTES = 128  # NumPy's loops cost more to start than to run over fewer adjacent bytes
+_LONG_WINDOW = 48  # repays a loop of its own
+LONGEST_SUM = 256  # one running sum of more cells would lose digits
+_LEAST_PRODUCT = 256  # cells that repay a call to BLAS
+_SKIPPING_NAN = {np.maximum: np.fmax, np.minimum: np.fmin}
 
-# Arrays of one shape: the values, and their positions or counts if the reducer has any.
+# Arrays of one shape: the values, and their positions if the reducer has any.
 State: TypeAlias = tuple[NDArray[Any], ...]
 
 
@@ -37,61 +43,119 @@ SUM = elementwise(np.add, 0)
 
 def slide(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
     """The state of each of the axis's windows along dimension `dim`."""
-    if axis.is_identity:
-        return state
-    if axis.bins:
-        windows = np.arange(axis.out)
-        return reduce_runs(state, dim, axis.start(windows), axis.stop(windows), reducer)
-    if axis.is_padded:
-        cells, axis = _without_idle_taps(axis).part(range(axis.out))
+    if reducer.ufunc and len(state) > 1:
+        return tuple(slide((array,), dim, axis, reducer)[0] for array in state)
+    if axis.is_padded and not axis.bins:
+        cells, axis = _without_idle_taps(axis)
         before = min(axis.before, axis.reach)
         state = _padded(_every(state, dim, cells.start, len(cells), 1), dim, before, axis.reach, reducer)
-        if axis.stride == 1 and axis.span <= axis.out and len(state) == 1 and state[0].size:
-            return (_slide_as_one_row(state[0], dim, axis, reducer),)
-    if reducer.ufunc and _are_bins(axis) and (reducer.ufunc is np.add or not _is_innermost(state[0], dim)):
-        covered = _every(state, dim, 0, axis.out * axis.kernel, 1)
-        return tuple(_reduce_bins(array, dim, axis.out, reducer.ufunc) for array in covered)
+        axis = _over_its_padding(axis)
+    values = state[0]
+    if axis.bins or values.size > loops.FEW_CELLS:
+        inner = math.prod(values.shape[dim + 1 :])
+        if reducer is SUM and values.dtype.kind == "f" and _suits_blas(axis, inner):
+            return (_sum_side_by_side(values, dim, axis),)
+        if axis.bins or (reducer.ufunc and inner == 1 and _are_long_runs(axis)):
+            windows = np.arange(axis.out)
+            return reduce_runs(state, dim, axis.start(windows), axis.stop(windows), reducer)
+        if _suits_one_row(axis, inner, values.itemsize):
+            return _slide_as_one_row(state, dim, axis, reducer)
     return _halve(state, dim, axis.out, axis.kernel, axis.stride if axis.out > 1 else 0, axis.dilation, reducer)
 
 
-def _slide_as_one_row(dense: NDArray[Any], dim: int, axis: Axis, reducer: Reducer) -> NDArray[Any]:
-    """NumPy starts a loop for each row, so short rows go faster end to end. Windows that span two are left out."""
-    row, step = dense.ravel("K"), dense.strides[dim] // dense.itemsize * axis.dilation
-    (slid,) = _halve((row,), 0, row.size - (axis.kernel - 1) * step, axis.kernel, 1, step, reducer)
-    return np.ndarray((*dense.shape[:dim], axis.out, *dense.shape[dim + 1 :]), slid.dtype, slid, 0, dense.strides)
-
-
-def _are_bins(axis: Axis) -> bool:
-    adjacent = axis.dilation == 1 and (axis.kernel == axis.stride or axis.out == 1)
-    return adjacent and _SHORTEST_BIN <= axis.kernel <= _LONGEST_BIN
-
-
-def _is_innermost(array: NDArray[Any], dim: int) -> bool:
-    return abs(array.strides[dim]) == array.itemsize
-
-
-def _reduce_bins(array: NDArray[Any], dim: int, out: int, ufunc: np.ufunc) -> Any:
-    """Windows that lie side by side take one pass."""
-    bins = array.reshape(*array.shape[:dim], out, array.shape[dim] // out, *array.shape[dim + 1 :])
-    if _is_innermost(array, dim):  # where `reduce` would start a loop for each window
-        return np.einsum(bins, range(bins.ndim), [axis for axis in range(bins.ndim) if axis != dim + 1])
-    return ufunc.reduce(bins, dim + 1)
-
-
-def _without_idle_taps(axis: Axis) -> Axis:
+@functools.lru_cache(256)
+def _without_idle_taps(axis: Axis) -> tuple[range, Axis]:
     """Drops the taps that are padding in every window, so that a vast window costs no more than the cells under it."""
     first = min(max(ceil_div(-axis.start(axis.out - 1), axis.dilation), 0), axis.kernel - 1)
     last = min(ceil_div(axis.size - axis.start(0), axis.dilation), axis.kernel)
-    return replace(axis, kernel=max(last - first, 1), before=axis.before - first * axis.dilation)
+    return replace(axis, kernel=max(last - first, 1), before=axis.before - first * axis.dilation).part(range(axis.out))
+
+
+def _over_its_padding(axis: Axis) -> Axis:
+    return Axis(axis.reach, axis.out, axis.kernel, axis.stride, axis.dilation)
+
+
+def _suits_blas(axis: Axis, inner: int) -> bool:
+    side_by_side = not axis.bins and axis.dilation == 1 and (axis.kernel == axis.stride or axis.out == 1)
+    return side_by_side and axis.kernel > 1 and (inner == 1 or axis.kernel * inner >= _LEAST_PRODUCT)
+
+
+def _sum_side_by_side(values: NDArray[Any], dim: int, axis: Axis) -> NDArray[Any]:
+    """Windows that neither overlap nor leave gaps take one pass: a product with ones."""
+    outer, inner = values.shape[:dim], values.shape[dim + 1 :]
+    (covered,) = _every((values,), dim, 0, axis.out * axis.kernel, 1)
+    sums = _column_sums(covered.reshape(*outer, axis.out, axis.kernel, math.prod(inner)))
+    return sums.reshape(*outer, axis.out, *inner)
+
+
+def _column_sums(tables: NDArray[Any]) -> NDArray[Any]:
+    *count, rows, columns = tables.shape
+    wide_enough = ceil_div(_LONG_RUN_BYTES, columns * tables.itemsize)
+    if rows > LONGEST_SUM or (columns > 1 and 1 < wide_enough <= rows // 4):
+        # Several rows at a time are read as one, which leaves a table of that many.
+        several = max(ceil_div(rows, LONGEST_SUM), wide_enough)
+        whole = rows // several * several
+        fewer = _column_sums(tables[..., :whole, :].reshape(*count, -1, several * columns))
+        fewer = fewer.reshape(*count, several, columns)
+        fewer[..., : rows - whole, :] += tables[..., whole:, :]
+        return _column_sums(fewer)
+    ones = np.ones(rows, tables.dtype)
+    sums: NDArray[Any] = tables.reshape(-1, rows) @ ones if columns == 1 else ones @ tables
+    return sums.reshape(*count, columns)
+
+
+def _are_long_runs(axis: Axis) -> bool:
+    return axis.dilation == 1 and axis.kernel >= _LONG_WINDOW and (axis.kernel <= 2 * axis.stride or axis.out == 1)
 
 
 def reduce_runs(state: State, dim: int, starts: NDArray[Any], stops: NDArray[Any], reducer: Reducer) -> State:
-    """The state of each run of cells. They are laid side by side, and the shorter ones are filled up."""
-    size, longest = state[0].shape[dim], max(int((stops - starts).max()), 1)
-    cells = starts[:, None] + np.arange(longest)
-    cells = np.where(cells < stops[:, None], cells, size).ravel()
-    runs = tuple(array.take(cells, dim) for array in _padded(state, dim, 0, size + 1, reducer))
-    return _halve(runs, dim, len(starts), longest, longest, 1, reducer)
+    """The state of each run of cells."""
+    lengths, shape = stops - starts, state[0].shape
+    if reducer.ufunc and math.prod(shape[dim + 1 :]) == 1 and lengths.min() >= _LONG_WINDOW:
+        return (_reduce_each(state[0], dim, starts, stops, reducer.ufunc),)
+    # The runs are laid side by side, and the shorter ones are filled up.
+    longest = max(int(lengths.max()), 1)
+    cells = (starts[:, None] + np.arange(longest)).ravel()
+    fillers = (slice(None),) * dim + (np.flatnonzero(np.arange(longest) >= lengths[:, None]),)
+    runs = tuple(array.take(cells, dim, mode="clip") for array in state)
+    for array, identity in zip(runs, reducer.identity, strict=False):
+        array[fillers] = identity
+    return slide(runs, dim, Axis(len(cells), len(starts), longest, longest), reducer)
+
+
+def _reduce_each(values: NDArray[Any], dim: int, starts: NDArray[Any], stops: NDArray[Any], ufunc: np.ufunc) -> Any:
+    """One loop for each run of the innermost axis."""
+    (values,) = _every((values,), dim, 0, stops[-1], 1)
+    if values.dtype.kind == "f" and ufunc in _SKIPPING_NAN and not np.isnan(values.max()):
+        ufunc = _SKIPPING_NAN[ufunc]  # which ends a run several times sooner
+    if np.array_equal(starts[1:], stops[:-1]):
+        return ufunc.reduceat(values, starts, dim, values.dtype.type)
+    runs_and_gaps = ufunc.reduceat(values, np.stack((starts, stops), 1).ravel()[:-1], dim, values.dtype.type)
+    return _every((runs_and_gaps,), dim, 0, len(starts), 2)[0]
+
+
+def _suits_one_row(axis: Axis, inner: int, itemsize: int) -> bool:
+    if axis.kernel == 1 or axis.size > 4 * axis.kernel * axis.out:
+        return False
+    if axis.stride == 1 and axis.size <= 2 * axis.out:
+        return True
+    return inner * itemsize < _LONG_RUN_BYTES and (inner > 1 or axis.kernel < _LONG_WINDOW)
+
+
+def _slide_as_one_row(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
+    """NumPy is several times faster on one gapless row. A window starts at every cell, and the right ones are kept."""
+    shape = state[0].shape
+    rows = tuple(loops.dense(array).ravel() for array in state)
+    taps, step = axis.kernel, math.prod(shape[dim + 1 :]) * axis.dilation
+    spare = taps - 2 ** (taps.bit_length() - 1)
+    if spare and reducer.ufunc and reducer is not SUM:  # an extreme may see a cell twice
+        rows = _halve(rows, 0, len(rows[0]) - spare * step, 2, 1, spare * step, reducer)
+        taps -= spare
+    rows = _halve(rows, 0, len(rows[0]) - (taps - 1) * step, taps, 1, step, reducer)
+    steps = [math.prod(shape[other + 1 :]) for other in range(len(shape))]
+    steps[dim] *= axis.stride
+    kept = (*shape[:dim], axis.out, *shape[dim + 1 :])
+    return tuple(loops.strided(row, kept, steps) for row in rows)
 
 
 def _halve(state: State, dim: int, out: int, taps: int, stride: int, dilation: int, reducer: Reducer) -> State:
@@ -118,10 +182,12 @@ def _every(state: State, dim: int, start: int, count: int, step: int) -> State:
 
 def _padded(state: State, dim: int, before: int, length: int, reducer: Reducer) -> State:
     results = []
+    outer = (slice(None),) * dim
     for array, identity in zip(state, reducer.identity, strict=False):
-        padded = np.empty_like(array, shape=(*array.shape[:dim], length, *array.shape[dim + 1 :]))
-        along, end = padded.swapaxes(0, dim), before + array.shape[dim]
-        along[:before] = along[end:] = identity
-        along[before:end] = array.swapaxes(0, dim)
+        padded = np.empty((*array.shape[:dim], length, *array.shape[dim + 1 :]), array.dtype)
+        end = before + array.shape[dim]
+        loops.copy(padded[(*outer, slice(before, end))], array)
+        for margin in (slice(before), slice(end, None)):
+            loops.fill(padded[(*outer, margin)], identity)
         results.append(padded)
     return tuple(results)

@@ -1,6 +1,7 @@
-"""The gradient of pooling, a few planes at a time."""
+"""The gradient of pooling, a few planes at a time. A block has the channels innermost if `dx` has."""
 
 import math
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -9,50 +10,77 @@ from numpy.typing import NDArray
 
 from gpupool import dtypes
 from gpupool.problem import Axis, Pooling
-from gpupool.reference.blocks import blocks
-from gpupool.reference.pool import BLOCK_CELLS, divisors
-from gpupool.reference.sliding import SUM, reduce_runs, slide
+from gpupool.reference import blocks, loops
+from gpupool.reference.reductions import divisors, in_order
+from gpupool.reference.sliding import LONGEST_SUM, SUM, reduce_runs, slide
+from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, Order, memory_order
+
+_CHANNELS_OF_A_CACHE_LINE = 16
 
 
 def unpool(problem: Pooling, dy: NDArray[Any], indices: NDArray[Any] | None, dx: NDArray[Any]) -> None:
-    plane = math.prod(problem.sizes)
-    for samples, channels in blocks(dx.shape[:2], (0, 1), lambda sides: math.prod(sides) * plane <= BLOCK_CELLS):
-        part = slice(samples.start, samples.stop), slice(channels.start, channels.stop)
-        shares = dy[part].astype(dtypes.accumulator(dy.dtype, dx.dtype), copy=False)
-        if indices is not None:
-            planes = np.arange(len(samples) * len(channels)).reshape(len(samples), len(channels), 1, 1, 1)
-            flat = _flat(problem, indices[part]) if indices.itemsize == 1 else indices[part]
-            sums = np.bincount((planes * plane + flat).ravel(), shares.ravel(), planes.size * plane)
-            dx[part] = sums.reshape(dx[part].shape)
-            continue
-        if problem.kind == "avg":
-            shares = shares / divisors(problem, problem.axes, shares.dtype)
-        for dim in (4, 3, 2):
-            shares = _spread(shares, dim, problem.axes[dim - 2])
-        dx[part] = shares
+    is_last = memory_order(dx)[-1] == 1
+    order, least = (CHANNELS_LAST, _CHANNELS_OF_A_CACHE_LINE) if is_last else (CHANNELS_FIRST, 1)
+    wide = dtypes.accumulator(dy.dtype, dx.dtype)
+    most_planes = blocks.BYTES // 2 // (math.prod(problem.sizes) * wide.itemsize)
+    sides = blocks.shrink(dx.shape[:2], (0, 1), lambda sides: math.prod(sides) <= most_planes, (1, least))
+    for planes in blocks.boxes(dx.shape[:2], sides):
+        shares, target = dy[planes].transpose(order), dx[planes].transpose(order)
+        if indices is None:
+            loops.copy(target, _spread(problem, shares, wide, order))
+        else:
+            _scatter(problem, loops.dense(shares, wide), loops.dense(indices[planes].transpose(order)), target, order)
 
 
-def _flat(problem: Pooling, taps: NDArray[Any]) -> Any:
+def _scatter(problem: Pooling, shares: NDArray[Any], indices: NDArray[Any], target: NDArray[Any], order: Order) -> None:
+    """Adds each window's share to the cell that won it."""
+    windows_of_a_cell = math.prod(min(axis.out, axis.span / axis.stride) for axis in problem.axes)
+    sums = loops.workspace(target, shares.dtype if windows_of_a_cell <= LONGEST_SUM else dtypes.FLOAT64)
+    sums[...] = 0
+    sample_step, channel_step, _, _, cell_step = (math.prod(sums.shape[order.index(dim) + 1 :]) for dim in range(5))
+    samples, channels = np.ix_(*(range(sums.shape[order.index(dim)]) for dim in (0, 1)))
+    places = _flat(problem, indices, order) * cell_step if indices.itemsize == 1 else indices * cell_step
+    planes = (samples * sample_step + channels * channel_step)[..., None, None, None]
+    loops.update(operator.iadd, places, planes.transpose(order))
+    np.add.at(sums.ravel(), places.ravel(), shares.astype(sums.dtype, copy=False).ravel())
+    loops.copy(target, sums)
+
+
+def _flat(problem: Pooling, taps: NDArray[Any], order: Order) -> Any:
     """Tap numbers within their windows as flat indices within the plane."""
     starts: Any = 0
     offsets: Any = 0
     for axis in problem.axes:
         starts = np.add.outer(starts * axis.size, axis.start(np.arange(axis.out)))
         offsets = np.add.outer(offsets * axis.size, np.arange(axis.kernel) * axis.dilation)
-    return starts + offsets.ravel()[taps]
+    flat = offsets.ravel().take(taps, mode="clip")
+    loops.update(operator.iadd, flat, in_order(starts, order))
+    return flat
 
 
-def _spread(shares: NDArray[Any], dim: int, axis: Axis) -> NDArray[Any]:
-    """For each cell along `dim`, the sum of the shares of the windows that hold it."""
-    if axis.is_identity:
-        return shares
-    if axis.bins or (axis.dilation == 1 and axis.kernel <= 2 * axis.stride):
+def _spread(problem: Pooling, dy: NDArray[Any], wide: dtypes.DType, order: Order) -> NDArray[Any]:
+    """For each cell, the sum of the shares of the windows that hold it."""
+    shares = np.empty(dy.shape, wide)
+    loops.copy(shares, dy)
+    if problem.kind == "avg":
+        loops.update(operator.itruediv, shares, in_order(divisors(problem, problem.axes, wide), order))
+    for dim in (4, 3, 2):
+        if not problem.axes[dim - 2].is_identity:
+            shares = _spread_along(shares, order.index(dim), problem.axes[dim - 2])
+    return shares
+
+
+def _spread_along(shares: NDArray[Any], dim: int, axis: Axis) -> NDArray[Any]:
+    if axis.bins or (axis.dilation == 1 and axis.kernel <= axis.stride):
         windows, cells = np.arange(axis.out), np.arange(axis.size)
         first, last = (np.searchsorted(ends, cells, "right") for ends in (axis.stop(windows), axis.start(windows)))
         return reduce_runs((shares,), dim, first, last, SUM)[0]
     # Each share stands at its window's first cell, and a window that looks backwards sums them.
-    starts = np.zeros((*shares.shape[:dim], (axis.out - 1) * axis.stride + 1, *shares.shape[dim + 1 :]), shares.dtype)
-    starts.swapaxes(0, dim)[:: axis.stride] = shares.swapaxes(0, dim)
+    starts, outer = shares, (slice(None),) * dim
+    if axis.stride > 1:
+        length = (axis.out - 1) * axis.stride + 1
+        starts = np.zeros((*shares.shape[:dim], length, *shares.shape[dim + 1 :]), shares.dtype)
+        loops.copy(starts[(*outer, slice(None, None, axis.stride))], shares)
     backwards = replace(axis, size=starts.shape[dim], out=axis.size, stride=1, before=axis.span - 1 - axis.before)
     used, part = backwards.part(range(axis.size))
-    return slide((starts.swapaxes(0, dim)[used.start : used.stop].swapaxes(0, dim),), dim, part, SUM)[0]
+    return slide((starts[(*outer, slice(used.start, used.stop))],), dim, part, SUM)[0]

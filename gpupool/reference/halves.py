@@ -1,0 +1,91 @@
+"""float16 and bfloat16 by their bits. NumPy converts and compares them one at a time, but integers many at once."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool import dtypes
+
+KEY: dtypes.DType = np.dtype(np.int16)
+
+_FLOAT16_OVERFLOW = 65520  # the least number that rounds to infinity
+_FRACTION_BITS = 23  # of float32, of which float16 drops 13 and bfloat16 16
+_DROPPED_BITS = 13
+_LEAST_NORMAL_FLOAT16 = (127 - 14) << _FRACTION_BITS
+
+
+def is_half(dtype: dtypes.DType) -> bool:
+    return dtype.itemsize == 2 and dtypes.is_float(dtype)
+
+
+def widened(halves: NDArray[Any]) -> NDArray[Any]:
+    """As float32."""
+    if dtypes.is_bfloat16(halves.dtype):
+        bits = halves.astype(dtypes.native(halves.dtype), copy=False).view(np.uint16).astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+    return _every_value(halves.dtype).take(halves.view(np.uint16), mode="wrap")
+
+
+@functools.cache
+def _every_value(dtype: dtypes.DType) -> NDArray[np.float32]:
+    return np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+
+
+def narrowed(singles: NDArray[Any], dtype: dtypes.DType) -> NDArray[Any]:
+    """float32 rounded to the nearest value of `dtype`, and to the even one in a tie."""
+    magnitudes = np.abs(singles)
+    if not magnitudes.max() < _FLOAT16_OVERFLOW:  # or there is a NaN
+        return singles.astype(dtype)
+    bits = singles.view(np.uint32)
+    rounded = _bfloat16_bits(bits) if dtypes.is_bfloat16(dtype) else _float16_bits(bits, magnitudes)
+    return rounded.view(dtypes.native(dtype))
+
+
+def _bfloat16_bits(bits: NDArray[Any]) -> NDArray[np.uint16]:
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    return rounded.astype(np.uint16)
+
+
+def _float16_bits(bits: NDArray[Any], magnitudes: NDArray[Any]) -> NDArray[np.uint16]:
+    """Adding a power of two that is 2**13 times as large makes the processor round off the 13 bits."""
+    powers = np.clip(bits & (0xFF << _FRACTION_BITS), np.uint32(_LEAST_NORMAL_FLOAT16), np.uint32(2**31))
+    powers += _DROPPED_BITS << _FRACTION_BITS
+    magnitudes += powers.view(np.float32)
+    # The sum's low bits count float16's steps, from zero, so a normal number's leading one carries into its exponent.
+    powers -= _LEAST_NORMAL_FLOAT16 + (_DROPPED_BITS << _FRACTION_BITS)
+    powers >>= _DROPPED_BITS
+    powers += magnitudes.view(np.uint32)
+    rounded = powers.astype(np.uint16)
+    rounded |= np.signbit(bits.view(np.float32)) * np.uint16(0x8000)
+    return rounded  # type: ignore[no-any-return]
+
+
+def to_keys(halves: NDArray[Any], nan_is_largest: bool) -> NDArray[Any]:
+    """Integers in the order of the numbers, with every NaN at one end."""
+    keys = _mirror_negatives(halves.view(KEY))
+    keys += _rotation(halves.dtype, nan_is_largest)
+    return keys
+
+
+def from_keys(keys: NDArray[Any], dtype: dtypes.DType, nan_is_largest: bool) -> NDArray[Any]:
+    return _mirror_negatives(keys - _rotation(dtype, nan_is_largest)).view(dtype)
+
+
+def _mirror_negatives(bits: NDArray[Any]) -> NDArray[Any]:
+    mirrored = bits >> 15
+    mirrored &= 0x7FFF
+    mirrored ^= bits
+    return mirrored
+
+
+def _rotation(dtype: dtypes.DType, nan_is_largest: bool) -> int:
+    """NaN lies beyond both infinities. Adding this wraps those at one end around to the other."""
+    nans_of_a_sign = 0x7F if dtypes.is_bfloat16(dtype) else 0x3FF
+    return -nans_of_a_sign if nan_is_largest else nans_of_a_sign

@@ -1,0 +1,201 @@
+"""Chooses how a convolution becomes matrix products: of a few arrangements, the one that should take the least time.
+
+Plain im2col gathers a copy of the input for every tap. Three changes to it save copying:
+
+- `by_pixels` keeps each cell's channels together, so a row of taps is one run.
+- `by_rows` makes a product for each row of windows. The next row's matrix overlaps it, so vertical taps cost no copy.
+- With several `bands`, only some taps of a row are gathered. Each band of that many multiplies them as a filter of its
+  own, and the bands' sums are added, shifted.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpupool.problem import Axes, ceil_div
+from gpupool.reference.blocks import shrink
+
+_EFFICIENT_POSITIONS = 1024  # BLAS repacks the weights for each product, so many filters want as many positions
+_SMALL_PRODUCT = 10**6  # multiplications, up to which OpenBLAS on AVX-512 does not repack the operands
+_LONG_ROW = 256
+_SHORT_ROW = 64
+_CACHE_LINE = 64
+_MOST_IDLE_CELLS = 16  # for each that a tap reads, before the box around the taps is no longer copied whole
+
+# Nanoseconds, for float32.
+_COPIED_CELL = 0.08
+_STRIDED_CELL = 0.3
+_RUN = 4.0
+_CALL = 50.0
+_BLOCK = 50_000.0
+_PRODUCT = 0.008
+_PACKED_CELL = 0.06  # of either operand or of the result of a matrix product
+_STREAMED_CELL = 0.04  # of the matrix in a product with a vector
+
+
+class Task(NamedTuple):
+    """What the choice depends on. `extents` counts the groups, the samples and the windows along each axis."""
+
+    axes: Axes
+    extents: tuple[int, ...]
+    filters: int  # of a group, as are the channels
+    channels: int
+    itemsize: int
+    input_is_last: bool  # whether the channels are innermost in memory
+    result_is_last: bool
+    weight_is_last: bool
+    allows_bands: bool
+
+
+class Taps(NamedTuple):
+    """What is gathered along one axis: `taps` cells, `dilation` apart, at each of `count` places `stride` apart."""
+
+    count: int
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def reach(self) -> int:
+        return (self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+
+class Lowering(NamedTuple):
+    axes: Axes
+    by_pixels: bool
+    by_rows: bool
+    row_taps: int  # that are gathered
+    taps_first: bool  # whether a filter's terms go by tap and then by channel
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.axes[2].kernel, self.row_taps)
+
+    @property
+    def shift(self) -> int:
+        """The positions between one band's sums and the next one's."""
+        return self.row_taps * self.axes[2].dilation // self.axes[2].stride
+
+    def gathered(self, windows: Sequence[int]) -> tuple[Taps, Taps, Taps]:
+        """For a box with so many windows along each axis."""
+        layers, rows, columns = (
+            Taps(count, axis.kernel, axis.stride, axis.dilation) for count, axis in zip(windows, self.axes, strict=True)
+        )
+        if self.by_rows:
+            rows = Taps(rows.reach, 1, 1, 1)
+        return layers, rows, Taps(columns.count + (self.bands - 1) * self.shift, self.row_taps, *columns[2:])
+
+
+def is_sparse(gathered: Sequence[Taps]) -> bool:
+    """Whether the taps are so far apart that the box around them may not even fit in memory."""
+    read = math.prod([along.count * along.taps for along in gathered])
+    return math.prod([along.reach for along in gathered]) > _MOST_IDLE_CELLS * read
+
+
+@functools.lru_cache(256)
+def choose(task: Task, block_bytes: int) -> tuple[Lowering, list[int]]:
+    """With the sides of its blocks."""
+    plans = ((lowering, _sides(task, lowering, block_bytes)) for lowering in _candidates(task))
+    return min(plans, key=lambda plan: _nanoseconds(task, *plan))
+
+
+def _candidates(task: Task) -> Iterator[Lowering]:
+    axes, (layers, rows, columns) = task.axes, task.axes
+    yield Lowering(axes, False, False, columns.kernel, task.weight_is_last)
+    if task.channels > 1:
+        yield Lowering(axes, True, False, columns.kernel, True)
+    fewer_taps = []
+    if task.allows_bands and columns.span <= task.extents[-1] * columns.stride:
+        least = columns.stride // math.gcd(columns.stride, columns.dilation)
+        doubled = (least << power for power in range(((columns.kernel - 1) // least).bit_length()))
+        # A last band that is short needs its terms to be the matrix's first.
+        fewer_taps = [taps for taps in doubled if columns.kernel % taps == 0 or layers.kernel * rows.kernel == 1]
+    for taps in fewer_taps:
+        if taps * task.channels * layers.kernel * rows.kernel > 1:
+            yield Lowering(axes, False, False, taps, True)
+    if rows.dilation == 1 and rows.stride < rows.kernel:
+        for taps in (columns.kernel, *fewer_taps):
+            yield Lowering(axes, False, True, taps, True)
+        if task.channels > 1:
+            yield Lowering(axes, True, True, columns.kernel, True)
+
+
+class _Sizes(NamedTuple):
+    """Of one group in a block."""
+
+    patch: int
+    gathered: int
+    products: int
+    positions: int  # of a product
+    rows: int  # of the weights' matrix
+    terms: int
+
+
+def _sizes(task: Task, lowering: Lowering, sides: Sequence[int]) -> _Sizes:
+    layers, _, columns = along = lowering.gathered(sides[2:])
+    planes = sides[1] * task.channels
+    gathered = planes * math.prod(axis.count * axis.taps for axis in along)
+    patch = gathered if is_sparse(along) else planes * math.prod(axis.reach for axis in along)
+    products = sides[3] if lowering.by_rows else 1
+    positions = sides[1] * layers.count * sides[3] * columns.count // products
+    terms = task.channels * layers.taps * task.axes[1].kernel * columns.taps
+    is_patch = gathered == patch and all(axis.taps == 1 for axis in along)
+    return _Sizes(patch, 0 if is_patch else gathered, products, positions, task.filters * lowering.bands, terms)
+
+
+def _sides(task: Task, lowering: Lowering, block_bytes: int) -> list[int]:
+    def fits(sides: list[int]) -> bool:
+        sizes = _sizes(task, lowering, sides)
+        cells = sizes.patch + sizes.gathered + sizes.products * sizes.positions * sizes.rows
+        is_least = math.prod(sides) <= min(4 * task.filters, _EFFICIENT_POSITIONS)
+        return is_least or sides[0] * cells * task.itemsize <= block_bytes
+
+    rows = task.axes[1]
+    least = [1, 1, 1, 1, 4 * (lowering.bands - 1) * lowering.shift or 1]
+    if task.input_is_last:
+        least[0] = min(ceil_div(_CACHE_LINE, task.itemsize * task.channels), ceil_div(_CACHE_LINE, task.filters))
+    if not lowering.by_rows:
+        return shrink(task.extents, range(5), fits, least)
+    lines = ceil_div(_LONG_ROW, task.extents[4])
+    least[1:4] = ceil_div(lines, task.extents[2]), lines, 4 * ceil_div(rows.kernel - rows.stride, rows.stride)
+    extents, whole = task.extents, _sizes(task, lowering, task.extents)
+    if (most := _SMALL_PRODUCT // (whole.rows * whole.terms)) >= _SHORT_ROW:
+        extents = tuple(shrink(extents, (1, 2, 4), lambda sides: _sizes(task, lowering, sides).positions <= most))
+    return shrink(extents, range(5), fits, least)
+
+
+def _nanoseconds(task: Task, lowering: Lowering, sides: Sequence[int]) -> float:
+    """For one group at one window."""
+    sizes, columns, width = _sizes(task, lowering, sides), task.axes[2], task.itemsize / 4
+
+    def copied(cells: int, run: int) -> float:
+        return cells * (_COPIED_CELL * width + min(_RUN / run, _STRIDED_CELL))
+
+    if lowering.by_pixels:
+        pixel_run = task.channels * (sides[4] if task.extents[0] == 1 else 1)
+        moving = copied(sizes.patch, pixel_run if task.input_is_last else 1)
+        moving += copied(sizes.gathered, task.channels * (columns.kernel if columns.dilation == 1 else 1))
+    else:
+        moving = copied(sizes.patch, 1 if task.input_is_last else sides[4])
+        moving += copied(sizes.gathered, sides[4] if columns.stride == 1 else 1)
+    results = task.filters * math.prod(sides[1:])
+    if lowering.bands > 1:
+        moving += sizes.products * (task.filters * _CALL + sizes.rows * sizes.positions * _COPIED_CELL * width)
+    if lowering.bands > 1 and task.result_is_last:
+        moving += 2 * copied(results, 1)
+    elif (lowering.bands > 1 or lowering.by_rows) and sizes.positions > lowering.gathered(sides[2:])[2].count:
+        moving += copied(results, task.filters if task.result_is_last else sides[4])
+    weights = sizes.rows * sizes.terms
+    if sizes.rows == 1:
+        product = sizes.positions * sizes.terms * _STREAMED_CELL
+    else:
+        product = (sizes.positions * (sizes.terms + sizes.rows) + 2 * weights) * _PACKED_CELL
+        if lowering.by_pixels and not task.result_is_last:  # one operand is transposed as it is packed
+            product *= 3
+        elif sizes.positions * weights <= _SMALL_PRODUCT:
+            product /= 2
+        product += sizes.positions * weights * _PRODUCT
+    block = moving + sizes.products * (_CALL + product * width) + _BLOCK / sides[0]
+    reordering = weights * _STRIDED_CELL * (lowering.taps_first != task.weight_is_last or lowering.bands > 1)
+    return block / math.prod(sides[1:]) + reordering / math.prod(task.extents[1:])

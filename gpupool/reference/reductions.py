@@ -1,0 +1,192 @@
+"""The kinds of pooling: what a cell becomes, how cells are joined, and what a window's state gives.
+
+Arrays have their axes in `order`, which is that of memory.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupool import dtypes
+from gpupool.problem import Axes, Pooling, ceil_div
+from gpupool.reference import halves, loops
+from gpupool.reference.sliding import SUM, Reducer, State, elementwise
+from gpupool.views import Order
+
+_ALONG_AXIS = ((-1, 1, 1), (-1, 1), (-1,))
+_MUCH_SMALLER = 16
+
+
+class Reduction(Protocol):
+    reducer: Reducer
+    cell_bytes: float  # of the largest temporaries, for each cell of a block
+
+    def load(self, cells: NDArray[Any], origin: Sequence[int]) -> State:
+        """The state of each cell of a block whose first is at `origin` of the plane."""
+
+    def store(self, state: State, windows: Sequence[slice], axes: Axes, *targets: NDArray[Any]) -> None:
+        """Writes the results of a box of the problem's `windows`, whose own axes are `axes`."""
+
+
+def reduction(problem: Pooling, source: dtypes.DType, result: dtypes.DType, order: Order, located: bool) -> Reduction:
+    if not problem.selects:
+        return _Total(problem, source, result, order)
+    return _LocatedExtreme(problem, source, order) if located else _Extreme(problem, source)
+
+
+def divisors(problem: Pooling, axes: Axes, dtype: dtypes.DType) -> Any:
+    """What each window's sum is divided by: a number, or an array that broadcasts over the spatial axes."""
+    if problem.divisor:
+        return dtype.type(problem.divisor)
+    product: Any = 1
+    for axis, shape in zip(axes, _ALONG_AXIS, strict=True):
+        overhangs = axis.stop(axis.out - 1) > axis.size + axis.after
+        if axis.bins or (overhangs if problem.count_padding else axis.is_padded):
+            product = product * axis.counts(np.arange(axis.out), problem.count_padding).astype(dtype).reshape(shape)
+        else:
+            product = product * dtype.type(axis.kernel)
+    return product
+
+
+def in_order(plane: Any, order: Order) -> NDArray[Any]:
+    """What broadcasts over the spatial axes of a logical array, for one whose axes are in `order`."""
+    return np.array(plane, copy=None, ndmin=len(order)).transpose(order)
+
+
+def _converted(cells: NDArray[Any], dtype: dtypes.DType) -> NDArray[Any]:
+    return cells if cells.dtype == dtype else loops.dense(cells, dtype)
+
+
+class _Total:
+    """Sums, and the counts of valid cells if NaN is omitted."""
+
+    def __init__(self, problem: Pooling, source: dtypes.DType, result: dtypes.DType, order: Order) -> None:
+        self.reducer = SUM
+        self._problem = problem
+        self._order = order
+        self._wide = self._dtype = dtypes.accumulator(source, result)
+        if not dtypes.is_float(source):
+            self._dtype = _narrowest_exact(source, problem.taps, self._wide)
+        is_read_in_place = self._dtype == source and not problem.omit
+        shrinks = math.prod(problem.sizes) >= _MUCH_SMALLER * math.prod(problem.outs)
+        self.cell_bytes = self._dtype.itemsize / (4 if is_read_in_place and shrinks else 1)
+
+    def load(self, cells: NDArray[Any], origin: Sequence[int]) -> State:
+        values = _converted(cells, self._dtype)
+        if not self._problem.omit:
+            return (values,)
+        valid = values == values
+        return loops.kept(values, valid), valid.astype(_narrowest_exact(valid.dtype, self._problem.taps, self._wide))
+
+    def store(self, state: State, windows: Sequence[slice], axes: Axes, *targets: NDArray[Any]) -> None:
+        (target,), averages = targets, self._problem.kind == "avg"
+        if not (averages or self._problem.omit):
+            loops.copy(target, state[0])
+            return
+        results = loops.workspace(target, self._wide)
+        loops.copy(results, state[0])
+        if self._problem.omit:
+            counts = loops.dense(state[1])
+            results /= counts if averages else counts > 0  # with no valid cell, 0 / 0 is NaN
+        else:
+            loops.update(operator.itruediv, results, in_order(divisors(self._problem, axes, self._wide), self._order))
+        loops.copy(target, results)
+
+
+def _narrowest_exact(integers: dtypes.DType, count: int, otherwise: dtypes.DType) -> dtypes.DType:
+    """The fewer bytes a sum of `count` integers has, the more of them an instruction adds."""
+    bits = (1 if integers.kind == "b" else 8 * integers.itemsize) + (count - 1).bit_length()
+    size = next((size for size in (1, 2, 4) if bits <= 8 * size), 8)
+    return np.dtype(f"{'i' if integers.kind == 'i' else 'u'}{size}") if size < otherwise.itemsize else otherwise
+
+
+def _extreme(problem: Pooling, dtype: dtypes.DType) -> Reducer:
+    omits = problem.omit and dtypes.is_float(dtype)
+    largest, smallest = (np.fmax, np.fmin) if omits else (np.maximum, np.minimum)
+    identity = np.nan if omits else dtypes.neutral(dtype, problem.kind)
+    return elementwise(largest if problem.kind == "max" else smallest, identity)
+
+
+class _Extreme:
+    """The largest or smallest values. 16-bit floats are compared as integers."""
+
+    def __init__(self, problem: Pooling, source: dtypes.DType) -> None:
+        self._dtype = dtypes.native(source)
+        self.cell_bytes: float = source.itemsize
+        self._by_keys = halves.is_half(source)
+        self._nan_is_largest = (problem.kind == "max") != problem.omit
+        self.reducer = _extreme(problem, halves.KEY if self._by_keys else self._dtype)
+
+    def load(self, cells: NDArray[Any], origin: Sequence[int]) -> State:
+        values = _converted(cells, self._dtype)
+        return (halves.to_keys(values, self._nan_is_largest) if self._by_keys else values,)
+
+    def store(self, state: State, windows: Sequence[slice], axes: Axes, *targets: NDArray[Any]) -> None:
+        (values,) = state
+        if self._by_keys:
+            values = halves.from_keys(loops.dense(values), self._dtype, self._nan_is_largest)
+        loops.copy(targets[0], values)
+
+
+class _LocatedExtreme:
+    """Extremes and their positions in the plane. The first of equals and the last NaN win."""
+
+    def __init__(self, problem: Pooling, source: dtypes.DType, order: Order) -> None:
+        self._problem = problem
+        self._order = order
+        self._dtype = dtypes.FLOAT32 if halves.is_half(source) else dtypes.native(source)
+        self._position = np.min_scalar_type(math.prod(problem.sizes))
+        self.cell_bytes: float = self._dtype.itemsize + self._position.itemsize
+        self._values = _extreme(problem, self._dtype)
+        self.reducer = Reducer((self._values.identity[0], 0), self._join)
+
+    def load(self, cells: NDArray[Any], origin: Sequence[int]) -> State:
+        sizes = (cells.shape[self._order.index(dim)] for dim in (2, 3, 4))
+        along = [
+            np.arange(start, start + size, dtype=self._position) for start, size in zip(origin, sizes, strict=True)
+        ]
+        return _converted(cells, self._dtype), np.broadcast_to(self._flat(along), cells.shape)
+
+    def _join(self, a: State, b: State) -> State:
+        """A later position is the larger one, so a product and a maximum select it, which `where` does slowly."""
+        (earlier, earlier_at), (later, later_at) = a, b
+        replaces = later > earlier if self._problem.kind == "max" else later < earlier
+        if self._dtype.kind == "f":
+            replaces |= earlier != earlier if self._problem.omit else later != later
+        return *self._values.join((earlier,), (later,)), np.maximum(earlier_at, later_at * replaces)
+
+    def store(self, state: State, windows: Sequence[slice], axes: Axes, *targets: NDArray[Any]) -> None:
+        loops.copy(targets[0], state[0])
+        positions, whole_axes = loops.dense(state[1]), self._problem.axes
+        starts = [axis.start(np.arange(run.start, run.stop)) for axis, run in zip(whole_axes, windows, strict=True)]
+        if any(axis.is_padded for axis in axes):
+            # Padding, at position 0, stays the winner only over its equals. Then the first real cell is.
+            firsts = [
+                start + ceil_div(np.maximum(-start, 0), axis.dilation) * axis.dilation
+                for axis, start in zip(whole_axes, starts, strict=True)
+            ]
+            positions = np.maximum(positions, self._flat([first.astype(self._position) for first in firsts]))
+        loops.copy(targets[1], self._taps(positions, starts) if targets[1].itemsize == 1 else positions)
+
+    def _flat(self, along: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """The position in the plane of every combination of a layer, a row and a column."""
+        (layers, rows, columns), (_, height, width) = along, self._problem.sizes
+        return in_order((layers[:, None, None] * height + rows[:, None]) * width + columns, self._order)
+
+    def _taps(self, positions: NDArray[Any], starts: Sequence[NDArray[Any]]) -> Any:
+        """Positions in the plane as tap numbers within their windows."""
+        taps, weight = np.zeros(positions.shape, np.uint8), 1
+        for axis, start, shape in zip(self._problem.axes[::-1], starts[::-1], _ALONG_AXIS[::-1], strict=True):
+            if axis.kernel * axis.size == 1:
+                continue
+            lines = positions // axis.size
+            # With cell = start + tap * dilation, this holds for a start in the padding too, and modulo 256.
+            steps = ((positions - lines * axis.size) // min(axis.dilation, axis.size)).astype(np.uint8)
+            steps -= in_order((start // axis.dilation).astype(np.uint8).reshape(shape), self._order)
+            taps += steps * weight
+            positions, weight = lines, weight * axis.kernel
+        return taps
