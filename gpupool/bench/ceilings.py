@@ -29,7 +29,7 @@ class Ceilings:
         477
         """
         rates = self.operations_per_second
-        rate = rates.get(workload.dtype) or rates.get("f32", np.inf)
+        rate = rates.get(workload.arithmetic) or rates.get("f32", np.inf)
         return 1e6 * max(workload.bytes_moved / self.bytes_per_second, workload.operations / rate)
 
 

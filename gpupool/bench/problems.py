@@ -25,6 +25,7 @@ FAMILIES = {"pool": 5, "few-channel": 3, "depthwise": 2, "dense": 4, "fused": 2,
 RANKS = {1: 1, 2: 4, 3: 1}
 FLOATS = {"f32": 8, "f16": 5, "bf16": 3, "f64": 1}
 INTEGERS = {"u8": 2, "i16": 1}
+RARE_INTEGERS = {"u16": 4, "bool": 2, "i32": 2, "i8": 1, "i64": 1, "u32": 1, "u64": 1}
 POOLS = {"max": 6, "avg": 5, "min": 1, "sum": 1, "adaptive_avg": 2, "adaptive_max": 1}
 FEW_CHANNELS = {1: 4, 2: 1, 3: 5, 4: 2, 5: 1, 7: 1, 12: 1, 13: 1}
 FEW_FILTERS = {1: 3, 2: 1, 3: 1, 5: 1, 6: 1, 8: 2, 16: 2, 20: 1, 32: 2, 64: 2}
@@ -55,7 +56,17 @@ def _problems(random: Random, largest_bytes: int) -> Iterator[Workload]:
         problem = _with_sizes(random, _operation(random), most_cells)
         has_type = problem.dtype != "bf16" or find_spec("ml_dtypes")
         if has_type and problem.bytes_moved <= largest_bytes and _is_plausible(problem, most_cells):
-            yield problem
+            rare = _with_rare_data(Random(problem.description), problem)
+            yield rare if rare.bytes_moved <= largest_bytes else problem
+
+
+def _with_rare_data(random: Random, problem: Workload) -> Workload:
+    """Now and then an unusual integer, holes under a dense layer, or a mask."""
+    if problem.dtype in INTEGERS:
+        return replace(problem, dtype=_pick(random, RARE_INTEGERS)) if random.random() < 0.4 else problem
+    if problem.family == "dense" and problem.op == "conv" and random.random() < 0.03:
+        problem = replace(problem, nan_policy="interpolate")
+    return replace(problem, masked=problem.nan_policy != "propagate" and random.random() < 0.4)
 
 
 def _is_plausible(problem: Workload, most_cells: int) -> bool:

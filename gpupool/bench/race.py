@@ -91,8 +91,8 @@ def relative_error(got: NDArray[Any], want: NDArray[Any]) -> float:
 
 def tolerances(workload: Workload) -> list[float]:
     """The error allowed in the result, then in each gradient."""
-    dtype = workload.dtype if workload.dtype in TOLERANCES else "f32"
-    forward = 0 if workload.op.endswith(("max", "min")) else TOLERANCES[dtype]
+    dtype = workload.arithmetic
+    forward = 0 if workload.selects else TOLERANCES[dtype]
     if not workload.is_training:
         return [forward]
     parameters = len(workload.operand_shapes) - 1

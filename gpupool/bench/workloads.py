@@ -12,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gpupool as gp
+from gpupool import dtypes
 
 Shape = tuple[int, ...]
 
 DTYPE_NAMES = {
-    "u8": "uint8",
-    "i16": "int16",
+    "bool": "bool",
+    **{f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     "f16": "float16",
     "bf16": "bfloat16",
     "tf32": "float32",
@@ -38,7 +39,8 @@ class Workload:
 
     `op` is "conv", "conv_transpose", "max", "min", "avg", "sum", "adaptive_avg" or "adaptive_max"; an adaptive
     pool's `kernel` is its output size. A `pool` means bias, ReLU, then that pool. `dtype` "tf32" is float32 with
-    `precision="tf32"`. A family that ends in "-train" is the forward pass and every gradient.
+    `precision="tf32"`. A family that ends in "-train" is the forward pass and every gradient. Where `masked`, host
+    and Dask arrays give their missing cells as a mask; the other kinds have none, and keep NaN.
 
     >>> workload = Workload("halve", "pool", "max", (1, 3, 8, 8), "f32", "last", kernel=2, stride=2)
     >>> workload.function(*workload.arrays(), **workload.keywords).shape
@@ -60,6 +62,7 @@ class Workload:
     padding_mode: str = "zeros"
     nan_policy: str = "propagate"
     pool: gp.Pool | None = None
+    masked: bool = False
 
     @property
     def rank(self) -> int:
@@ -75,6 +78,11 @@ class Workload:
     def is_adaptive(self) -> bool:
         """Whether `kernel` is an output size."""
         return self.op.startswith("adaptive")
+
+    @property
+    def selects(self) -> bool:
+        """Whether each result is one of the input's cells."""
+        return self.op.endswith(("max", "min"))
 
     @property
     def is_training(self) -> bool:
@@ -136,7 +144,7 @@ class Workload:
         words.append(f"{'output' if self.is_adaptive else 'kernel'}={joined(self.window)}")
         if any(pads := self.per_axis(self.padding)):
             words.append(f"padding={joined(pads)}")
-        options = ("stride", "dilation", "filters", "groups", "padding_mode", "nan_policy")
+        options = ("stride", "dilation", "filters", "groups", "padding_mode", "nan_policy", "masked")
         words += [f"{name}={getattr(self, name)}" for name in options if getattr(self, name) != getattr(Workload, name)]
         if pool := self.pool:
             words.append(f"then {pool.kind} {pool.kernel_size}/{pool.stride} padding={pool.padding}")
@@ -151,6 +159,12 @@ class Workload:
             bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
             return bfloat16
         return np.dtype(DTYPE_NAMES[self.dtype])
+
+    @property
+    def arithmetic(self) -> str:
+        """`dtype`, or for bool and integers the float in which their products are summed."""
+        is_float = dtypes.is_float(self.numpy_dtype)
+        return self.dtype if is_float else f"f{8 * dtypes.float_result(self.numpy_dtype).itemsize}"
 
     @property
     def operand_shapes(self) -> list[Shape]:
@@ -206,9 +220,9 @@ class Workload:
     @property
     def result_dtype(self) -> np.dtype[Any]:
         """The type of the forward result."""
-        if self.numpy_dtype.kind not in "iu" or self.op.endswith(("max", "min")):
+        if self.selects:
             return self.numpy_dtype
-        return np.result_type(self.numpy_dtype.kind + "8" if self.op == "sum" else np.float32)
+        return (dtypes.sum_result if self.op == "sum" else dtypes.float_result)(self.numpy_dtype)
 
     def laid_out(self, shape: Shape, make: Callable[[Shape], Any]) -> Any:
         """An array of this shape in the workload's memory order, as a view of the dense one that `make` gives."""
@@ -224,7 +238,9 @@ class Workload:
     def random(self, shape: Shape, generator: np.random.Generator) -> NDArray[Any]:
         """Random values in the workload's type and memory order."""
         count = min(math.prod(shape), FRESH_VALUES)
-        values = generator.integers(0, 256, count) if self.numpy_dtype.kind in "iu" else generator.normal(size=count)
+        levels = 2 if self.dtype == "bool" else 256
+        is_float = dtypes.is_float(self.numpy_dtype)
+        values = generator.normal(size=count) if is_float else generator.integers(0, levels, count)
         array: NDArray[Any] = self.laid_out(shape, lambda dense: np.resize(values.astype(self.numpy_dtype), dense))
         return array
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from gpupool.bench import lineups, problems, report
-from gpupool.bench.contestants import ndimage, ours, pytorch
+from gpupool.bench.contestants import base, ndimage, ours, pytorch
 from gpupool.bench.lineups import Lineup
 from gpupool.bench.race import Outcome, Row, race, relative_error
-from gpupool.bench.workloads import load
+from gpupool.bench.workloads import Workload, load
 
 pytestmark = pytest.mark.usefixtures("quick_timers", "host")
 
@@ -47,21 +47,34 @@ def test_the_peers_agree_with_us_on_every_listed_workload():
         narrow = replace(workload, filters=8) if workload.groups == 1 and workload.filters > 8 else workload
         (row,) = race(narrow.reduced(3000), [lineups.standard(on_gpu=False)], 1, on_gpu=False)
         assert row.ours.status == "ok", report.fault(row)
-        # PyTorch cannot pool bytes in channels-last memory.
-        assert not [trouble for trouble in report.peer_troubles([row]) if not trouble.startswith("PyTorch on video")]
+        assert not report.peer_troubles([row])
         timed |= {name for name, outcome in row.peers.items() if outcome.status == "ok"}
     assert timed == {"PyTorch", "SciPy", "scikit-image"}
 
 
-def test_random_problems_are_right_through_every_interface():
+def test_random_problems_are_right_through_every_interface(monkeypatch):
+    pytest.importorskip("dask")
+    monkeypatch.setattr(base, "SMALLEST_CHUNK_BYTES", 2**12)
     racing = lineups.interfaces(on_gpu=False)
     assert [lineup.interface for lineup in racing] == ["host", "dask", "torch"]
     for problem in problems.draw(3, 60, 2**16):
         for row in race(problem, racing, 1, on_gpu=False):
             expected = "unsupported" if row.interface == "dask" and problem.is_training else "ok"
             assert row.ours.status == expected, report.fault(row)
-            if problem.dtype in ("f32", "f64"):
+            if problem.arithmetic in ("f32", "f64"):
                 assert row.peers["PyTorch"].status == expected, report.peer_troubles([row])
+
+
+def test_a_masked_problem_is_masked_where_its_arrays_can_be():
+    pytest.importorskip("dask")
+    problem = Workload("holes", "pool", "avg", (1, 2, 300, 400), "f32", "last", 1, nan_policy="omit", masked=True)
+    (x,) = problem.arrays()
+    for entrant in (ours.Gpupool, ours.GpupoolOnDask):
+        contestant = entrant(problem, on_gpu=False)
+        (result,) = contestant.run(contestant.upload(x))
+        np.testing.assert_array_equal(result.mask, np.isnan(x))
+        np.testing.assert_array_equal(contestant.download(result), x)
+    assert base.chunked(problem, x).numblocks == (1, 1, 4, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -7,7 +8,7 @@ import gpupool as gp
 from gpupool.bench import problems
 from gpupool.bench.ceilings import H100
 from gpupool.bench.report import GOALS
-from gpupool.bench.workloads import load
+from gpupool.bench.workloads import DTYPE_NAMES, load
 
 
 def test_the_list_is_whole_and_every_family_has_a_goal():
@@ -65,9 +66,11 @@ def test_random_problems_reach_every_kind_and_size():
         return {getattr(problem, name) for problem in drawn}
 
     assert seen("op") == {"conv", "conv_transpose", *problems.POOLS}
-    assert seen("dtype") == {"u8", "i16", "f16", "bf16", "tf32", "f32", "f64"}
+    assert seen("dtype") == set(DTYPE_NAMES)
+    assert len(DTYPE_NAMES) == 1 + 8 + 5
     assert seen("padding_mode") == {"zeros", "reflect", "symmetric", "replicate", "circular"}
-    assert seen("nan_policy") == {"propagate", "omit", "interpolate"}
+    policies = {(problem.nan_policy, problem.masked) for problem in drawn}
+    assert policies == {("propagate", False), *itertools.product(["omit", "interpolate"], [False, True])}
     assert (seen("rank"), seen("channels"), seen("family")) == ({1, 2, 3}, {"first", "last"}, set(GOALS))
     assert len(seen("dilation")) > 2
     assert any(1 < problem.groups < problem.shape[1] for problem in drawn)

@@ -14,7 +14,10 @@ from gpupool.cuda import device
 # Operand sets are used in turn until this much has passed through the cache, which then holds none of the first.
 ROTATION_BYTES = 2**30
 MAX_SETS = 16
-DASK_CHUNK_BYTES = 2**26
+# A Dask array has a few chunks, of sizes within these.
+FEW_CHUNKS = 4
+SMALLEST_CHUNK_BYTES = 2**18
+LARGEST_CHUNK_BYTES = 2**26
 
 
 class Unsupported(Exception):
@@ -78,12 +81,15 @@ class OnCupy(Contestant):
         device.cupy().get_default_memory_pool().free_all_blocks()
 
 
-def chunked_by_sample(workload: Workload, array: NDArray[Any]) -> Any:
-    """The input as a Dask array whose chunks hold whole samples, so that a peer needs no halos to be right."""
+def chunked(workload: Workload, array: NDArray[Any]) -> Any:
+    """The input as a Dask array, whose chunks hold whole samples or, if one is too large, runs of its rows."""
     if workload.is_training:
         raise Unsupported("no gradients on Dask arrays")
     import dask.array
 
-    samples = max(DASK_CHUNK_BYTES // array[0].nbytes, 1)
+    chunk_bytes = min(max(array.nbytes // FEW_CHUNKS, SMALLEST_CHUNK_BYTES), LARGEST_CHUNK_BYTES)
+    samples = chunk_bytes / array[0].nbytes
+    batch, channels, rows, *others = array.shape
+    chunks = min(max(round(samples), 1), batch), channels, math.ceil(min(samples, 1) * rows), *others
     # Naming the array by its content would hash all of it.
-    return dask.array.from_array(array, chunks=(samples, *array.shape[1:]), name=False)  # type: ignore[no-untyped-call]
+    return dask.array.from_array(array, chunks, name=False, asarray=False)  # type: ignore[no-untyped-call]

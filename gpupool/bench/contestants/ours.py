@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gpupool as gp
-from gpupool.bench.contestants.base import Contestant, OnCupy, chunked_by_sample
+from gpupool.bench.contestants.base import Contestant, OnCupy, chunked
 from gpupool.bench.workloads import Workload
 
 
@@ -28,6 +28,14 @@ class Gpupool(Contestant):
         result, pullback = gp.vjp(self.function, *operands[:-1], **self.keywords)
         return [result, *pullback(operands[-1])]
 
+    def upload(self, array: NDArray[Any]) -> Any:
+        if self.workload.masked and (missing := np.isnan(array)).any():
+            return np.ma.MaskedArray(array, missing)
+        return array
+
+    def download(self, result: Any) -> NDArray[Any]:
+        return np.where(result.mask, np.nan, result.data) if np.ma.isMaskedArray(result) else np.asarray(result)
+
 
 class GpupoolOnCupy(OnCupy, Gpupool):
     """gpupool on arrays that are already on the device."""
@@ -37,7 +45,7 @@ class GpupoolOnDask(Gpupool):
     """gpupool on a Dask array, from building the graph to the computed result."""
 
     def run(self, *operands: Any) -> Sequence[Any]:
-        (lazy,) = super().run(chunked_by_sample(self.workload, operands[0]), *operands[1:])
+        (lazy,) = super().run(chunked(self.workload, operands[0]), *operands[1:])
         return [lazy.compute()]
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gpupool.bench import timing
 from gpupool.bench.contestants import torch_functional
-from gpupool.bench.contestants.base import Contestant, chunked_by_sample
+from gpupool.bench.contestants.base import Contestant, chunked
 from gpupool.bench.workloads import Workload
 
 
@@ -120,15 +120,15 @@ class TorchOnHost(Contestant):
 
 
 class TorchOnDask(TorchOnHost):
-    """PyTorch on each chunk of a Dask array."""
+    """PyTorch on each chunk of a Dask array, joined into whole samples, since `map_overlap` is wrong for strides."""
 
     def run(self, *operands: Any) -> Sequence[Any]:
-        chunked = chunked_by_sample(self.workload, operands[0])
+        samples = chunked(self.workload, operands[0]).rechunk({2: -1})
         run_on_host = super().run
-        lazy = chunked.map_blocks(
+        lazy = samples.map_blocks(
             lambda chunk: run_on_host(chunk, *operands[1:])[0],
-            chunks=(chunked.chunks[0], *self.workload.result_shape[1:]),
-            meta=np.empty((0,) * chunked.ndim, self.workload.result_dtype),
-            name=f"torch-{chunked.name}",
+            chunks=(samples.chunks[0], *self.workload.result_shape[1:]),
+            meta=np.empty((0,) * samples.ndim, self.workload.result_dtype),
+            name=f"torch-{samples.name}",
         )
         return [lazy.compute()]

@@ -16,8 +16,9 @@ from gpupool.bench.workloads import Workload
 
 def forward(workload: Workload, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
     """The forward result of `workload`."""
-    if not x.is_floating_point() and not workload.op.endswith(("max", "min")):
-        x = x.float()
+    if not x.is_floating_point():  # on a GPU, PyTorch neither pools nor convolves anything else
+        result = forward(workload, x.double() if workload.arithmetic == "f64" else x.float(), weight, bias)
+        return result.to(x.dtype) if workload.selects else result
     if weight is None:
         return _pool_omitting(workload, x) if workload.nan_policy == "omit" else _pool(workload, x)
     weight = weight.to(x.dtype)
@@ -80,8 +81,7 @@ def _pool(workload: Workload, x: Tensor) -> Tensor:
     if workload.op == "max":
         return _call(workload.function_name, x, *window, workload.dilation)
     if workload.op == "min":
-        reverse = torch.neg if x.is_floating_point() else torch.bitwise_not
-        return reverse(_pool(replace(workload, op="max"), reverse(x)))
+        return -_pool(replace(workload, op="max"), -x)
     cells = math.prod(workload.window)
     if workload.dilation > 1:
         channels = x.shape[1]
@@ -93,7 +93,7 @@ def _pool(workload: Workload, x: Tensor) -> Tensor:
 
 
 def _pool_omitting(workload: Workload, x: Tensor) -> Tensor:
-    if workload.op.endswith(("max", "min")):
+    if workload.selects:
         never_wins = math.inf if workload.op == "min" else -math.inf
         extremes = _pool(workload, x.nan_to_num(never_wins))
         return extremes.masked_fill(extremes == never_wins, math.nan)
