@@ -1,11 +1,11 @@
-// Convolution on any tensor core from sm_80 on, with bias, activation and pool in registers.
+// Convolution on any tensor core from sm_75 on, with bias, activation and pool in registers.
 //
 // A block keeps one tile of filters and walks over tiles of positions. While it multiplies one stage of input, the
 // next is on its way into shared memory. On an H100 other instructions barely overlap with these MMAs, so what counts
 // is how few of them there are.
 #include "conv_mma/fetch.cuh"
+#include "conv_mma/finish.cuh"
 #include "conv_mma/multiply.cuh"
-#include "conv_mma/store.cuh"
 
 // Shared memory holds two stages, the weights, and each warp's results in trade. The weights are RESIDENT if they
 // fit, and otherwise each stage brings its own.
@@ -37,10 +37,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   const uint4* const packed = static_cast<const uint4*>(weights) + u64(filter_tile) * (JOBS * JOB_UNITS);
   x += i64(group) * CHANNELS * sizes.x_steps().c;
 
+  Fetcher fetcher;
+  const auto stage_at = [&](int stage) { return moved(stages, stage, STAGE_CELLS); };
   const auto weights_of = [&](int job, int stage) { return shared_weights + (RESIDENT ? job : stage) * JOB_UNITS; };
   const auto fetch = [&](const Cursor& at, int job, int stage, bool is_first_tile) {
     if (!RESIDENT || (is_first_tile && !PACKS_ITSELF)) fetch_weights(weights_of(job, stage), packed + job * JOB_UNITS);
-    fetch_input(stages + stage * STAGE_CELLS, Source(x, sizes, at, Job(job)), sizes);
+    fetcher.start(stage_at(stage), Source(x, sizes, at, Job(job)), sizes);
   };
 
   Cursor next(sizes, walker);
@@ -59,18 +61,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   ROLLED while (next.is_real(sizes)) {
     const Cursor at = next;
     Sums sums;
-    // Adding to -0 changes nothing, so the compiler can drop the first flush's additions.
-    for_each_sum([&](int m, int r, int j, int i) { sums[m][r][j][i] = MATH == Math::Exact && JOBS == 1 ? -0.f : 0.f; });
+    finisher.start(sums);
     ROLLED for (int job = 0; job < jobs; ++job) {
-      ptx::cp_async_wait_all();
+      fetcher.await(stage_at(stage), Source(x, sizes, at, Job(job)), sizes);
       __syncthreads();  // this job has landed, and the last one's stage is free
       if (job == jobs - 1) {
         next.advance(sizes);
         is_first_tile = false;
       }
       if (next.is_real(sizes)) fetch(next, job == jobs - 1 ? 0 : job + 1, stage ^ 1, is_first_tile);
-      multiply(sums, Corner(stages + stage * STAGE_CELLS, warp),
-               weights_of(job, stage) + warp.share * FRAGMENTS * FRAGMENT_UNITS);
+      multiply(sums, Corner(stage_at(stage), warp), weights_of(job, stage) + warp.share * FRAGMENTS * FRAGMENT_UNITS);
       stage ^= 1;
     }
     finisher.finish(sums, sizes, at, warp, trade);

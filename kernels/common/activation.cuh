@@ -1,23 +1,44 @@
 // Activations and their slopes. NaN stays NaN. With a constant `activation`, only its own case is compiled.
 #pragma once
 #include "common/reducer.cuh"
+#include "ptx/approximate.cuh"
 
 // None, then the order of ACTIVATIONS in problem.py.
 enum class Activation { None, Relu, Relu6, LeakyRelu, Silu, Gelu, Sigmoid, Tanh };
 
+DEVICE constexpr bool keeps_order(Activation which) { return which != Activation::Silu && which != Activation::Gelu; }
+
 constexpr double LEAKY_SLOPE = 0.01;
 constexpr double SQRT_HALF = 0.70710678118654752440;
 constexpr double NORMAL_PEAK = 0.39894228040143267794;
+constexpr double LOG2_E = 1.44269504088896340736;
 
-DEVICE float exponential(float v) { return expf(v); }
+// An activation can cost as much as its sum, so in float these are short. They err about as much as rounding v does.
+DEVICE float exponential(float v) { return ptx::power_of_two(v * float(LOG2_E)); }
 DEVICE double exponential(double v) { return exp(v); }
 DEVICE float hyperbolic_tangent(float v) { return tanhf(v); }
 DEVICE double hyperbolic_tangent(double v) { return tanh(v); }
-DEVICE float normal_share(float v) { return 0.5f + 0.5f * erff(v * float(SQRT_HALF)); }
+
+// The normal distribution below v. A minimax polynomial gives the logarithm of its tail, to 5e-8 of the whole, and
+// keeps falling all the way to infinity.
+DEVICE float normal_share(float v) {
+  constexpr float COEFFICIENTS[] = {-1.f,
+                                    -1.15110719f,
+                                    -0.459186345f,
+                                    -0.0525751375f,
+                                    0.00719290087f,
+                                    -0.000245943025f,
+                                    -0.000137626674f,
+                                    2.85595615e-05f,
+                                    -1.89048762e-06f};
+  float logarithm = COEFFICIENTS[8];
+  UNROLLED for (int power = 7; power >= 0; --power) logarithm = fmaf(logarithm, fabsf(v), COEFFICIENTS[power]);
+  const float tail = ptx::power_of_two(logarithm);
+  return v > 0 ? 1 - tail : tail;
+}
 DEVICE double normal_share(double v) { return 0.5 + 0.5 * erf(v * SQRT_HALF); }
 
-// A full float division is a subroutine call. This one is good to 2 units in the last place.
-DEVICE float logistic(float v) { return __fdividef(1.f, 1.f + expf(-v)); }
+DEVICE float logistic(float v) { return ptx::reciprocal(1 + exponential(-v)); }
 DEVICE double logistic(double v) { return 1 / (1 + exp(-v)); }
 
 template <class Value>

@@ -5,6 +5,7 @@
 // Cells outside the convolution's result join as Reduce::identity(). With no pool, the window is the one sum.
 #pragma once
 #include "common/activation.cuh"
+#include "common/vector.cuh"
 
 // An average divides by DIVISOR. If that is 0 the windows differ, and each divides by its own `cells`.
 template <class Value, class Output, bool BIASED, Activation FUNCTION, Reduction POOLING, i64 DIVISOR = 0>
@@ -12,7 +13,7 @@ struct Epilogue {
   using Reduce = Reducer<POOLING, Value>;
 
   // Bias and most activations keep order, so they can come after an extreme, where there is less to do.
-  static constexpr bool POOL_FIRST = selects(POOLING) && FUNCTION != Activation::Silu && FUNCTION != Activation::Gelu;
+  static constexpr bool POOL_FIRST = selects(POOLING) && keeps_order(FUNCTION);
 
   DEVICE static Value enter(Value sum, Value bias) { return POOL_FIRST ? sum : activated(sum, bias); }
 
@@ -26,6 +27,28 @@ struct Epilogue {
 
   DEVICE static Value activated(Value sum, Value bias) { return activate(FUNCTION, BIASED ? sum + bias : sum); }
 };
+
+// Whether `rounded` can apply the activation for nothing, in the Epilogue's place.
+template <class Output>
+DEVICE constexpr bool rounding_rectifies(Activation activation, Reduction pooling) {
+  const bool comes_last = pooling == Reduction::None || selects(pooling);
+  return __CUDA_ARCH__ >= 800 && is_half<Output> && activation == Activation::Relu && comes_last;
+}
+
+// The vector of value(0), value(1), ..., after ReLU if RECTIFIED.
+template <class Output, int COUNT, bool RECTIFIED, class Source>
+DEVICE Vector<Output, COUNT> rounded(Source value) {
+  if constexpr (RECTIFIED) {
+    constexpr Operand TYPE = is_same<Output, f16> ? Operand::F16 : Operand::BF16;
+    Vector<Output, COUNT> vector;
+    UNROLLED_FOR(word, ceil_div(COUNT, 2)) {
+      vector.words[word] = ptx::to_rectified_pair<TYPE>(value(2 * word), COUNT > 1 ? value(2 * word + 1) : 0);
+    }
+    return vector;
+  } else {
+    return Vector<Output, COUNT>::of(value);
+  }
+}
 
 // The cells that an average counts in a window along an axis of `size` sums. An overhang never counts.
 template <int KERNEL, int STRIDE, int BEFORE, bool COUNTS_PADDING>

@@ -2,10 +2,10 @@
 #pragma once
 #include "conv_mma/stage.cuh"
 
-// Other pieces pass through registers: those that are too small for cp.async, and those that must be converted.
+// Whether cp.async can move so many cells, for it cannot convert and needs 4 bytes.
 template <int CELLS>
-constexpr bool IS_ASYNCHRONOUS = is_same<INPUT, Element> && CELLS * sizeof(Element) >= 4;
-static_assert(IS_ASYNCHRONOUS<PIECE> || PIECE == 1);
+constexpr bool IS_COPYABLE = is_same<INPUT, Element> && CELLS * sizeof(Element) >= 4;
+static_assert(IS_COPYABLE<PIECE> || (PIECE == 1 && !ASYNCHRONOUS));
 
 // The part of the input that a job reads: its first cell, and where that lies in the plane.
 struct Source {
@@ -48,10 +48,10 @@ DEVICE bool is_within(int round, int index) {
   return (round + 1) * AT_ONCE <= TOTAL || index < TOTAL;
 }
 
-// Calls move(number, place in the stage, from, is wanted, is real) for each of this thread's pieces. One that is wanted
+// Calls move(number, to, from, is wanted, is real) for each of this thread's pieces. One that is wanted
 // and not real is zeros.
 template <class Move>
-DEVICE void for_each_piece(const Source& source, const Sizes& sizes, Move move) {
+DEVICE void for_each_piece(Element* stage, const Source& source, const Sizes& sizes, Move move) {
   u32 thread = threadIdx.x;
   const int own_inner = take_digit(thread, SPREAD_INNER), own_middle = take_digit(thread, SPREAD_MIDDLE);
   const int own_row = SPREAD_ROWS == 1 ? 0 : thread;
@@ -68,35 +68,18 @@ DEVICE void for_each_piece(const Source& source, const Sizes& sizes, Move move) 
       const bool has_column = ALONG_ROWS
                                   ? is_below(source.left * COLUMN_PITCH - SKEW + cell, sizes.columns() * COLUMN_PITCH)
                                   : is_below(source.left + middle * COLUMN_GAP, sizes.columns());
-      const int place = own_row * ROW_PITCH + (ALONG_ROWS ? middle * PLANE_PITCH + cell : row_offset(middle, cell));
+      Element* to = stage + own_row * ROW_PITCH + (ALONG_ROWS ? middle * PLANE_PITCH + cell : row_offset(middle, cell));
       const INPUT* from = moved(moved(first, i * SPREAD_INNER, inner_step), m * SPREAD_MIDDLE, middle_step);
       UNROLLED_FOR(r, ROUNDS.rows) {
         const int row = own_row + r * SPREAD_ROWS;
         const bool is_inside = has_column && is_below(source.top + row * ROW_GAP, sizes.rows());
         const bool is_wanted =
             is_staged && is_within<STAGE_ROWS, SPREAD_ROWS>(r, row) && (BORDER == Border::Zeros || is_inside);
-        move((i * ROUNDS.middle + m) * ROUNDS.rows + r, place + r * SPREAD_ROWS * ROW_PITCH, from, is_wanted,
+        move((i * ROUNDS.middle + m) * ROUNDS.rows + r, moved(to, r * SPREAD_ROWS, ROW_PITCH), from, is_wanted,
              is_inside && has_channel && !source.is_padding);
         from = moved(from, SPREAD_ROWS, row_step);
       }
     }
-  }
-}
-
-DEVICE void fetch_inside(Element* stage, const Source& source, const Sizes& sizes) {
-  if (FETCHERS < THREADS && threadIdx.x >= FETCHERS) return;
-  if constexpr (IS_ASYNCHRONOUS<PIECE>) {
-    for_each_piece(source, sizes, [&](int, int place, const INPUT* from, bool is_wanted, bool is_real) {
-      ptx::cp_async_if<IS_ASYNCHRONOUS<PIECE> ? PIECE * sizeof(Element) : 4>(is_wanted, stage + place, from, is_real);
-    });
-  } else {
-    Vector<INPUT, 1> cells[THREAD_PIECES];  // so that all the loads are under way before the first store waits
-    for_each_piece(source, sizes, [&](int number, int, const INPUT* from, bool is_wanted, bool is_real) {
-      cells[number] = Vector<INPUT, 1>::load_if(is_wanted && is_real, from);
-    });
-    for_each_piece(source, sizes, [&](int number, int place, const INPUT*, bool is_wanted, bool) {
-      if (is_wanted) stage[place] = cells[number].template get<Element>(0);
-    });
   }
 }
 
@@ -125,8 +108,8 @@ DEVICE void fetch_border(Element* stage, const Source& source, const Sizes& size
     const INPUT* from = source.first + source.steps.offset({0, piece * CELLS, 0, h, w});
     Element* to = stage + row * ROW_PITCH + row_offset(column, piece * CELLS);
     const bool is_real = piece * CELLS < source.channels;
-    if constexpr (IS_ASYNCHRONOUS<CELLS>) {
-      ptx::cp_async<IS_ASYNCHRONOUS<CELLS> ? CELLS * sizeof(Element) : 4>(to, from, is_real);
+    if constexpr (IS_COPYABLE<CELLS>) {
+      ptx::cp_async<IS_COPYABLE<CELLS> ? CELLS * sizeof(Element) : 4>(to, from, is_real);
     } else {
       *to = is_real ? convert<Element>(*from) : Element{};
     }
@@ -143,10 +126,55 @@ DEVICE void fetch_border(Element* stage, const Source& source, const Sizes& size
   }
 }
 
-DEVICE void fetch_input(Element* stage, Source source, const Sizes& sizes) {
-  ROLLED for (int image = 0; image < min(IMAGES, source.images); ++image) {
-    fetch_inside(stage + image * IMAGE_PITCH, source, sizes);
-    if constexpr (BORDER != Border::Zeros) fetch_border(stage + image * IMAGE_PITCH, source, sizes);
-    source.first += source.steps.n;
+DEVICE bool is_fetcher() { return FETCHERS == THREADS || threadIdx.x < FETCHERS; }
+
+// Starts a stage on its way, and sees it arrive a job later. Pieces that are not ASYNCHRONOUS wait in registers.
+struct Fetcher {
+  using Piece = Vector<INPUT, PIECE>;
+  Piece waiting[IMAGES][ASYNCHRONOUS ? 1 : THREAD_PIECES];
+
+  DEVICE void start(Element* stage, Source source, const Sizes& sizes) {
+    if (!ASYNCHRONOUS && is_fetcher()) load(stage, source, sizes);
+    ROLLED for (int image = 0; image < min(IMAGES, source.images); ++image) {
+      if (ASYNCHRONOUS && is_fetcher()) copy(stage + image * IMAGE_PITCH, source, sizes);
+      if constexpr (BORDER != Border::Zeros) fetch_border(stage + image * IMAGE_PITCH, source, sizes);
+      source.first += source.steps.n;
+    }
   }
-}
+
+  // For this thread's part. It takes the arguments that `start` did.
+  DEVICE void await(Element* stage, const Source& source, const Sizes& sizes) const {
+    if (!ASYNCHRONOUS && is_fetcher()) unload(stage, source, sizes);
+    ptx::cp_async_wait_all();
+  }
+
+  DEVICE static void copy(Element* plane, const Source& source, const Sizes& sizes) {
+    for_each_piece(plane, source, sizes, [&](int, Element* to, const INPUT* from, bool is_wanted, bool is_real) {
+      ptx::cp_async_if<ASYNCHRONOUS ? Piece::BYTES : 4>(is_wanted, to, from, is_real);
+    });
+  }
+
+  DEVICE void load(Element* stage, Source source, const Sizes& sizes) {
+    UNROLLED_FOR(image, IMAGES) {
+      for_each_piece(stage, source, sizes, [&](int number, Element*, const INPUT* from, bool is_wanted, bool is_real) {
+        waiting[image][number] = Piece::load_if(is_wanted && is_real && image < source.images, from);
+      });
+      source.first += source.steps.n;
+    }
+  }
+
+  DEVICE void unload(Element* stage, const Source& source, const Sizes& sizes) const {
+    UNROLLED_FOR(image, IMAGES) {
+      for_each_piece(stage, source, sizes, [&](int number, Element* to, const INPUT*, bool is_wanted, bool) {
+        const Piece piece = waiting[image][number];
+        if (!is_wanted) return;
+        if constexpr (is_same<INPUT, Element>) {
+          piece.store(reinterpret_cast<INPUT*>(to));
+        } else {
+          *to = piece.template get<Element>(0);
+        }
+      });
+      stage += IMAGE_PITCH;
+    }
+  }
+};

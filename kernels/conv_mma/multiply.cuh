@@ -37,31 +37,38 @@ struct Corner {
         column(warp.column * POOL_STRIDE_W * COLUMN_STRIDE) {}
 };
 
-// A channel's neighbouring cells are read as aligned vectors, and the compiler merges the reads of each.
-DEVICE Word gather_from_planes(const Element* row, int first_column, int column, int word) {
+// A channel's neighbouring cells are read as aligned vectors, and the compiler merges the reads of each. `own` is the
+// lane's first cell in the first of its planes, but for the SKEW.
+DEVICE Word gather_from_planes(const Element* own, int down, int column, int word) {
   constexpr int ALIGNED = lowest_bit(UNIT | QUAD_COLUMNS | WARP_W * POOL_STRIDE_W * COLUMN_STRIDE);
-  const int place = (SKEW + column) % ALIGNED;
+  using Cells = Vector<Element, ALIGNED>;
+  const auto distance = [&](int cell) {
+    const Slot what = slot(word, cell, 0);
+    return down + row_offset(column + what.tap_w * COLUMN_DILATION, what.channel);
+  };
+  const auto place = [&](int cell) { return distance(cell) % ALIGNED; };
   const auto around = [&](int cell) {
-    const Element* plane = row + slot(word, cell, quad_lane()).channel * PLANE_PITCH;
-    return Vector<Element, ALIGNED>::load(plane + first_column + (SKEW + column - place));
+    return slot(word, cell, 0).is_real ? Cells::load(moved(own, distance(cell) - place(cell), 1)) : Cells::zeros();
   };
   if constexpr (Encoding::HALVES && ALIGNED > 1) {
-    return {Encoding::Register(pair_halves(around(0).words[place / 2], around(1).words[place / 2], place % 2))};
+    const u32 bytes = (place(0) % 2 ? 0x32 : 0x10) | (place(1) % 2 ? 0x7600 : 0x5400);
+    return {Encoding::Register(__byte_perm(around(0).words[place(0) / 2], around(1).words[place(1) / 2], bytes))};
   } else {
-    return Encoding::encode<false>([&](int cell) { return around(cell).elements[place]; });
+    return Encoding::encode<false>([&](int cell) { return around(cell).elements[place(cell)]; });
   }
 }
 
 // Padding is zero in inputs as well as in weights, since 0 x Inf is NaN.
 template <class Cell>
-DEVICE Word gather_folded(const Cell* first, int word) {
+DEVICE Word gather_folded(const Cell* first, int distance, int word) {
   const Slot low = slot(word, 0, quad_lane()), high = slot(word, LANE_CELLS - 1, quad_lane());
   const auto read = [&](Slot what) {
-    return first[what.channel * CHANNEL_PITCH + what.tap_w * COLUMN_DILATION * COLUMN_PITCH];
+    return *moved(first + what.channel * CHANNEL_PITCH + what.tap_w * COLUMN_DILATION * COLUMN_PITCH, distance, 1);
   };
   if constexpr (PAIRED) {
     const u32 mask = (low.is_real ? 0xffff : 0) | (high.is_real ? 0xffff0000 : 0);
-    return {reinterpret_cast<const u32*>(first - LEAD)[quad_lane() * WORDS + word] & mask};
+    const Cell* pair = moved(first + quad_lane() * LANE_SLOTS, distance - LEAD + 2 * word, 1);
+    return {*reinterpret_cast<const u32*>(pair) & mask};
   } else if constexpr (Encoding::HALVES) {
     const u32 bytes = (low.is_real ? 0x10 : 0x32) | (high.is_real ? 0x5400 : 0x3200);  // bytes 2 and 3 are zeros
     return {__byte_perm(read(low).bits, 2 * word + 1 < LANE_SLOTS ? read(high).bits : 0, bytes)};
@@ -77,14 +84,16 @@ DEVICE Word encoded(u32 bits) {
   return Encoding::encode<false>([&](int) { return convert<Element>(__uint_as_float(bits)); });
 }
 
-DEVICE Word gather(const Element* row, int warp_column, int column, int word) {
-  const int first_column = warp_column + quad() * QUAD_COLUMNS;
-  if constexpr (FOLDED) {
-    return gather_folded(row + row_offset(first_column + column, 0), word);
-  } else if constexpr (PLANES) {
-    return gather_from_planes(row, first_column, column, word);
+// `down` and `column` are constants. They are added last, so that they become the offsets of loads from few addresses.
+DEVICE Word gather(const Corner& corner, int down, int column, int word) {
+  const int first_column = corner.column + quad() * QUAD_COLUMNS;
+  if constexpr (OWNS_PLANES) {
+    return gather_from_planes(corner.row + quad_lane() * PLANE_PITCH + first_column, down, column, word);
+  } else if constexpr (FOLDED) {
+    return gather_folded(corner.row + first_column * COLUMN_PITCH, down + row_offset(column, 0), word);
   } else {
-    const Element* first = row + row_offset(first_column + column, slot(word, 0, quad_lane()).channel);
+    const int channel = slot(word, 0, quad_lane()).channel;
+    const Element* first = moved(corner.row + row_offset(first_column + column, channel), down, 1);
     if constexpr (BY_MATRIX) return encoded(*reinterpret_cast<const u32*>(first));
     return Encoding::encode<false>([&](int) { return *first; });
   }
@@ -100,17 +109,17 @@ DEVICE void gather_new(Inputs& inputs, const Corner& corner, int step, int half)
   UNROLLED_FOR(r, LANE_ROWS) {
     UNROLLED_FOR(j, LANE_COLUMNS) {
       if (r < RowReads::first_new(at.tap_h) || j < ColumnReads::first_new(at.tap_w)) continue;
-      const Element* row = corner.row + RowReads::cell(r, at.tap_h) * READ_ROW_PITCH;
-      const int column = ColumnReads::cell(j, at.tap_w);
+      const int down = RowReads::cell(r, at.tap_h) * READ_ROW_PITCH, column = ColumnReads::cell(j, at.tap_w);
       const int y = RowReads::index(r, at.tap_h), x = ColumnReads::index(j, at.tap_w);
       if (both_halves) {
         const int channel = (at.word + lane() / 8 % 2) * UNIT;
+        const Element* top = corner.row + row_offset(corner.column + lane() % 8 * QUAD_COLUMNS + column, channel);
         u32 first, second;
-        ptx::ldmatrix(row + row_offset(corner.column + lane() % 8 * QUAD_COLUMNS + column, channel), first, second);
+        ptx::ldmatrix(moved(top, down, 1), first, second);
         inputs[at.word][y][x] = encoded(first);
         inputs[at.word + 1][y][x] = encoded(second);
       } else {
-        inputs[at.word][y][x] = gather(row, corner.column, column, at.word);
+        inputs[at.word][y][x] = gather(corner, down, column, at.word);
       }
     }
   }
@@ -118,6 +127,16 @@ DEVICE void gather_new(Inputs& inputs, const Corner& corner, int step, int half)
 
 DEVICE Word operand(const Inputs& inputs, Term at, int r, int j) {
   return at.word == WORDS ? Word{} : inputs[at.word][RowReads::index(r, at.tap_h)][ColumnReads::index(j, at.tap_w)];
+}
+
+// A last step may have only one word. In float32 the shorter instruction costs ptxas more registers than it has.
+template <Operand TYPE>
+DEVICE void multiply_step(float (&sums)[4], int step, uint4 weights, u32 low, u32 high) {
+  if (Encoding::HALVES && term(step, 1).word == WORDS) {
+    ptx::mma_half<TYPE>(sums, weights.x, weights.y, low);
+  } else {
+    ptx::mma<TYPE>(sums, weights, low, high);
+  }
 }
 
 // Exact float32's small correction goes first, while the sums are small too. In float64 the parts are a step's words.
@@ -134,21 +153,10 @@ DEVICE void multiply_fragment(Value (&sums)[LANE_ROWS][LANE_COLUMNS][4], const I
           if (term(step, part).word == WORDS) continue;
           ptx::mma_f64(sums[r][j], rows.elements[0], rows.elements[1], (part ? high : low).main);
         } else if (part) {
-          ptx::mma<Operand::BF16>(sums[r][j], weights, low.correction, high.correction);
+          multiply_step<Operand::BF16>(sums[r][j], step, weights, low.correction, high.correction);
         } else {
-          ptx::mma<Encoding::MAIN>(sums[r][j], weights, low.main, high.main);
+          multiply_step<Encoding::MAIN>(sums[r][j], step, weights, low.main, high.main);
         }
-      }
-    }
-  }
-}
-
-template <class Visit>
-DEVICE void for_each_sum(Visit visit) {
-  UNROLLED_FOR(m, FRAGMENTS) {
-    UNROLLED_FOR(r, LANE_ROWS) {
-      UNROLLED_FOR(j, LANE_COLUMNS) {
-        UNROLLED_FOR(i, 4) visit(m, r, j, i);
       }
     }
   }

@@ -1,10 +1,22 @@
-// Turns a warp's sums into results, in registers, and stores them.
+// Rounds a row of a warp's results, and stores it.
 #pragma once
 #include "conv_mma/tile.cuh"
 
-using Finish = Epilogue<Sum, Element, HAS_BIAS, ACTIVATION, POOL_KIND, POOL_DIVISOR>;
-using Reduce = Finish::Reduce;
-using Results = Sum[LANE_FILTERS][LANE_RESULTS];
+constexpr bool RECTIFIES = rounding_rectifies<Element>(ACTIVATION, POOL_KIND);
+constexpr Activation LATER_ACTIVATION = RECTIFIES ? Activation::None : ACTIVATION;
+
+// Rounding keeps order. So where nothing else follows an extreme, two filters can be rounded first and pooled as one
+// Cell, which pays if windows overlap or if the pair is stored as it is. A layer is the filters of one Cell.
+constexpr bool ENDS_WITH_POOL = LATER_ACTIVATION == Activation::None || !keeps_order(ACTIVATION);
+constexpr bool POOLS_PAIRS = Encoding::HALVES && __CUDA_ARCH__ >= 800 && selects(POOL_KIND) && ENDS_WITH_POOL &&
+                             (CHANNELS_LAST || CARRIED_ROWS || BORROWED_COLUMNS);
+using Cell = Either<POOLS_PAIRS, Pair<Element>, Sum>;
+constexpr int LAYERS = POOLS_PAIRS ? FRAGMENTS : LANE_FILTERS;
+using Results = Cell[LAYERS][LANE_RESULTS];
+
+// Whether no tile overhangs the result.
+constexpr bool WHOLE_ROWS = RESULT_HEIGHT != RUN_TIME && RESULT_HEIGHT % TILE_H == 0 && !CARRIED_ROWS;
+constexpr bool WHOLE_COLUMNS = RESULT_WIDTH != RUN_TIME && RESULT_WIDTH % TILE_W == 0 && !BORROWED_COLUMNS;
 
 // A lane holds LANE_LINES runs of LANE_RUN results that are neighbours in memory, and OWNERS lanes hold different
 // lines. Where a run cannot be one store, the warp trades its results so that neighbouring lanes store neighbours.
@@ -14,9 +26,20 @@ constexpr int OWNERS = CHANNELS_LAST ? 4 : 8, LINE_CELLS = 32 / OWNERS * LANE_RU
 constexpr int TRADE_CELLS = STORE_WIDTH == LANE_RUN ? 0 : 32 * LANE_FILTERS * LANE_RESULTS;
 
 template <int CELLS>
-DEVICE Vector<Element, CELLS> part_of_run(const Results& results, int line, int first) {
-  return Vector<Element, CELLS>::of(
+DEVICE Vector<Element, CELLS> part_of_run(const Sum (&results)[LAYERS][LANE_RESULTS], int line, int first) {
+  return rounded<Element, CELLS, RECTIFIES>(
       [&](int i) { return CHANNELS_LAST ? results[first + i][line] : results[line][first + i]; });
+}
+
+template <int CELLS>
+DEVICE Vector<Element, CELLS> part_of_run(const Pair<Element> (&results)[LAYERS][LANE_RESULTS], int line, int first) {
+  Vector<Element, CELLS> part;
+  UNROLLED_FOR(word, ceil_div(CELLS, 2)) {
+    const int low = first + 2 * word, high = low + (CELLS > 1);
+    part.words[word] = CHANNELS_LAST ? results[low / 2][line].bits
+                                     : pair_halves(results[line / 2][low].bits, results[line / 2][high].bits, line % 2);
+  }
+  return part;
 }
 
 // A place in a row of a warp's results, and how many filters and columns y has from there on.
@@ -33,7 +56,8 @@ struct Destination {
 
   DEVICE void store(bool is_wanted, int line, int cell, Vector<Element, STORE_WIDTH> part) const {
     const bool has_filter = FILTERS % (WARPS_F * WARP_FILTERS) == 0 || (CHANNELS_LAST ? cell : line) < filters;
-    part.store_global_if(is_wanted && has_filter && (CHANNELS_LAST ? line : cell) < columns, at(line, cell).first);
+    const bool has_column = WHOLE_COLUMNS || (CHANNELS_LAST ? line : cell) < columns;
+    part.store_global_if(is_wanted && has_filter && has_column, at(line, cell).first);
   }
 };
 
@@ -84,116 +108,3 @@ DEVICE void store_row(const Results& results, const Destination& to, bool is_wan
     }
   }
 }
-
-// What a lane keeps from tile to tile.
-struct Finisher {
-  Sum bias[LANE_FILTERS];
-  Sum carried[LANE_FILTERS][CARRIED_ROWS ? CARRIED_ROWS : 1][LANE_SUMS];
-  Destination origin;  // for the first tile of y, with its columns counted from the lane's
-
-  // `filter` is the warp's first within its group.
-  DEVICE Finisher(const Element* biases, Element* results, const Sizes& sizes, int group, int filter) {
-    const i64 filter_step = sizes.y_steps().c;
-    const Destination warp = {results + (i64(group) * FILTERS + filter) * filter_step, filter_step, FILTERS - filter,
-                              0};
-    origin = warp.at(traded_line(first_stored().line), first_stored().cell);
-    UNROLLED_FOR(f, LANE_FILTERS) {
-      const int own = min(filter + quad() * LANE_FILTERS + f, FILTERS - 1);
-      bias[f] = HAS_BIAS ? convert<Sum>(biases[(i64(group) * FILTERS + own) * sizes.bias_step]) : 0;
-    }
-    forget();
-  }
-
-  DEVICE void forget() {
-    UNROLLED_FOR(f, LANE_FILTERS) {
-      UNROLLED_FOR(r, CARRIED_ROWS) {
-        UNROLLED_FOR(c, LANE_SUMS) carried[f][r][c] = Reduce::identity();
-      }
-    }
-  }
-
-  DEVICE static Sum& sum(Sums& sums, int f, int r, int c) {
-    return sums[f / 2][r][c % LANE_COLUMNS][f % 2 * 2 + c / LANE_COLUMNS];
-  }
-
-  template <class Change>
-  DEVICE static void change_each(Sums& sums, Change change) {
-    UNROLLED_FOR(f, LANE_FILTERS) {
-      UNROLLED_FOR(r, LANE_ROWS) {
-        UNROLLED_FOR(c, LANE_SUMS) sum(sums, f, r, c) = change(sum(sums, f, r, c), f, r, c);
-      }
-    }
-  }
-
-  // Sums in the pool's padding join as nothing. Only a warp at an edge has any.
-  DEVICE static void blank_padding(Sums& sums, const Sizes& sizes, int row, int column) {
-    constexpr int ROW_SUMS = ROW_RESULTS * POOL_STRIDE_W;
-    const int top = first_sum_row(row), left = first_sum_column(column);
-    const int bottom = top + WARP_H * POOL_STRIDE_H, right = left + WARP_W * POOL_STRIDE_W + BORROWED_COLUMNS;
-    if (top >= 0 && left >= 0 && bottom <= sizes.sum_rows() && right <= sizes.sum_columns()) return;
-    change_each(sums, [&](Sum value, int, int r, int c) {
-      const int h = top + (WRAPPED ? 0 : r), w = left + (WRAPPED ? r * ROW_SUMS : 0) + quad_lane() * LANE_SUMS + c;
-      return is_below(h, sizes.sum_rows()) && is_below(w, sizes.sum_columns()) ? value : Reduce::identity();
-    });
-  }
-
-  DEVICE static Sum divisor(const Sizes& sizes, int row, int column) {
-    constexpr bool PADDING = POOL_COUNTS_PADDING;
-    return counted_cells<POOL_H, POOL_STRIDE_H, POOL_TOP, PADDING>(sizes.sum_rows(), sizes.pool_height.after, row) *
-           counted_cells<POOL_W, POOL_STRIDE_W, POOL_LEFT, PADDING>(sizes.sum_columns(), sizes.pool_width.after,
-                                                                    column);
-  }
-
-  // The windows that end in the lane's sums of one result row, for one filter.
-  DEVICE void pool(Sum (&windows)[LANE_RESULTS], Sums& sums, int f, int result_row) const {
-    Sum columns[LANE_SUMS + BORROWED_COLUMNS];
-    UNROLLED_FOR(c, LANE_SUMS) {
-      UNROLLED_FOR(tap, POOL_H) {
-        const int r = result_row * POOL_STRIDE_H + tap;
-        const Sum cell = r < CARRIED_ROWS ? carried[f][r][c] : sum(sums, f, r - CARRIED_ROWS, c);
-        columns[c] = tap ? Reduce::join(columns[c], cell) : cell;
-      }
-    }
-    UNROLLED_FOR(c, BORROWED_COLUMNS) columns[LANE_SUMS + c] = __shfl_down_sync(~0u, columns[c], 1);
-    UNROLLED_FOR(c, LANE_RESULTS) {
-      UNROLLED_FOR(tap, POOL_W) {
-        const Sum cell = columns[c * POOL_STRIDE_W + tap];
-        windows[c] = tap ? Reduce::join(windows[c], cell) : cell;
-      }
-    }
-  }
-
-  DEVICE void finish(Sums& sums, const Sizes& sizes, const Cursor& at, const Warp& warp, Element* trade) {
-    const int top = at.row(sizes) + warp.row, left = at.column() + warp.column, image = at.image + warp.image;
-    if (IMAGES > 1 && image >= int(sizes.batch)) return;
-    // The branch also keeps ptxas from mixing the stores into a long run of products, for which it lacks registers.
-    if (JOBS == 1 && Encoding::HALVES && STEPS > 8 && !CARRIED_ROWS && top >= sizes.result_rows()) return;
-    change_each(sums, [&](Sum value, int f, int, int) { return Finish::enter(value, bias[f]); });
-    if (POOL_IS_PADDED) blank_padding(sums, sizes, top, left);
-    if (CARRIED_ROWS && at.turn == 0) forget();
-    const bool lacks_carried_rows = at.turn == 0 && (at.run > 0 || FIRST_ROW < 0);
-    const Steps steps = sizes.y_steps();
-    Destination to = origin;
-    to.first += steps.offset({image, 0, at.depth, top, left});
-    const int rows = sizes.result_rows() - top, columns = sizes.result_columns() - left;
-    UNROLLED_FOR(r, RESULT_ROWS) {
-      const int down = WRAPPED ? 0 : r, across = WRAPPED ? r * ROW_RESULTS : 0;
-      Results results;
-      UNROLLED_FOR(f, LANE_FILTERS) {
-        pool(results[f], sums, f, r);
-        UNROLLED_FOR(c, LANE_RESULTS) {
-          const Sum count = divisor(sizes, top + down, left + across + quad_lane() * LANE_RESULTS + c);
-          results[f][c] = Finish::leave(results[f][c], bias[f], count);
-        }
-      }
-      to.columns = origin.columns + (BORROWED_COLUMNS ? min(columns, ROW_RESULTS) : columns - across);
-      store_row(results, to, down < rows && !(r < REPEATED_ROWS && lacks_carried_rows), trade);
-      to.first = WRAPPED ? moved(to.first, ROW_RESULTS, steps.w) : moved(to.first, 1, steps.h);
-    }
-    UNROLLED_FOR(f, LANE_FILTERS) {
-      UNROLLED_FOR(r, CARRIED_ROWS) {
-        UNROLLED_FOR(c, LANE_SUMS) carried[f][r][c] = sum(sums, f, LANE_ROWS - CARRIED_ROWS + r, c);
-      }
-    }
-  }
-};

@@ -7,12 +7,16 @@
 #include "ptx/memory.cuh"
 
 constexpr int LANE_CELLS = Encoding::WORD_CELLS, WORD_SLOTS = 4 * LANE_CELLS;
-constexpr int SLOTS = FOLDED ? CHUNK * TAPS_W : CHUNK, TAP_COLUMNS = FOLDED ? 1 : TAPS_W, TAPS = TAPS_H * TAP_COLUMNS;
+constexpr int FOLDED_TAPS = FOLDED ? TAPS_W : 1, SLOTS = CHUNK * FOLDED_TAPS;
+constexpr int TAP_COLUMNS = TAPS_W / FOLDED_TAPS, TAPS = TAPS_H * TAP_COLUMNS;
 
 // PAIRED reads a lane's two slots at once, from LEAD slots early if that aligns them.
 constexpr int LEAD = PAIRED ? SKEW % 2 : 0;
 constexpr int WORDS = ceil_div(LEAD + SLOTS, WORD_SLOTS), LANE_SLOTS = PAIRED ? 2 * WORDS : ceil_div(SLOTS, 4);
 static_assert(STEPS == ceil_div(WORDS * TAPS, 2) && (FOLDED ? !PIXELS && CHUNKS == 1 : SLOTS % WORD_SLOTS == 0));
+
+// A lane has every fourth plane to itself, with all of its taps, so it can read neighbouring cells together.
+constexpr bool OWNS_PLANES = PLANES && CHUNK % 4 == 0;
 
 // What half of a step multiplies. An odd last word pairs with itself at the next tap, and word WORDS is padding.
 struct Term {
@@ -24,7 +28,8 @@ DEVICE constexpr Term term(int step, int half) {
   return {tap >= TAPS ? WORDS : odd_step < 0 ? step / TAPS * 2 + half : WORDS - 1, tap % TAPS_H, tap / TAPS_H};
 }
 
-// What a cell of a word means in one lane of a quad. Padding is not real, and points at a cell that is.
+// What a cell of a word means in one lane of a quad. Padding is not real. If only some lanes have it, it points at a
+// cell that is.
 struct Slot {
   int channel, tap_w;
   bool is_real;
@@ -32,7 +37,8 @@ struct Slot {
 
 DEVICE Slot slot(int word, int cell, int member) {
   const int own = word * LANE_CELLS + cell;
-  if (!FOLDED) return {PLANES ? 4 * own + member : word * WORD_SLOTS + member * LANE_CELLS + cell, 0, true};
+  if (OWNS_PLANES) return {own / FOLDED_TAPS * 4 + member, own % FOLDED_TAPS, own < LANE_SLOTS};
+  if (!FOLDED) return {word * WORD_SLOTS + member * LANE_CELLS + cell, 0, true};
   const int index = member * LANE_SLOTS + own - LEAD;
   const bool is_always_real = own >= LEAD && 3 * LANE_SLOTS + own - LEAD < SLOTS;  // or the masks stay in the code
   const bool is_real = own < LANE_SLOTS && (is_always_real || u32(index) < SLOTS);

@@ -35,6 +35,17 @@ static_assert(!WRAPPED || (WARPS_Y == 1 && POOL_H * POOL_STRIDE_H == 1 && TAPS_H
 
 using Sums = Sum[FRAGMENTS][LANE_ROWS][LANE_COLUMNS][4];
 
+template <class Visit>
+DEVICE void for_each_sum(Visit visit) {
+  UNROLLED_FOR(m, FRAGMENTS) {
+    UNROLLED_FOR(r, LANE_ROWS) {
+      UNROLLED_FOR(j, LANE_COLUMNS) {
+        UNROLLED_FOR(i, 4) visit(m, r, j, i);
+      }
+    }
+  }
+}
+
 // A tile's sums are made in jobs, each for CHUNK channels and a block of TAPS_H x TAPS_W taps at one depth.
 constexpr int CHUNKS = ceil_div(CHANNELS, CHUNK);
 static_assert(KERNEL_H % TAPS_H == 0 && KERNEL_W % TAPS_W == 0);

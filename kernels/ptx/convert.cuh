@@ -53,4 +53,13 @@ DEVICE u32 to_bf16x2(float low, float high) {
 #endif
 }
 
+// Negative values become 0, and NaN stays NaN. It needs sm_80.
+template <Operand TYPE>
+DEVICE u32 to_rectified_pair(float low, float high) {
+  u32 bits;
+  if constexpr (TYPE == Operand::F16) asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+  if constexpr (TYPE == Operand::BF16) asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+  return bits;
+}
+
 }  // namespace ptx

@@ -1,8 +1,22 @@
-// The warp-wide tensor-core instructions of sm_80 and later.
+// The warp-wide tensor-core instructions. sm_75 has them for float16 only.
 #pragma once
 #include "ptx/memory.cuh"
 
 namespace ptx {
+
+#define GPUPOOL_MMA_HALF(shape_and_types)                                                                     \
+  asm volatile("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                               \
+               : "r"(a0), "r"(a1), "r"(b))
+
+// As `mma` below for the 16-bit types, at half the depth: only the words with k = 0.
+template <Operand TYPE>
+DEVICE void mma_half(float (&d)[4], u32 a0, u32 a1, u32 b) {
+  if constexpr (TYPE == Operand::F16) GPUPOOL_MMA_HALF("m16n8k8.row.col.f32.f16.f16");
+  if constexpr (TYPE == Operand::BF16) GPUPOOL_MMA_HALF("m16n8k8.row.col.f32.bf16.bf16");
+}
+
+#undef GPUPOOL_MMA_HALF
 
 #define GPUPOOL_MMA(shape_and_types)                                                  \
   asm volatile("mma.sync.aligned." shape_and_types                                    \
@@ -15,9 +29,14 @@ namespace ptx {
 // column 2t + e.
 template <Operand TYPE>
 DEVICE void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
   if constexpr (TYPE == Operand::F16) GPUPOOL_MMA("m16n8k16.row.col.f32.f16.f16");
   if constexpr (TYPE == Operand::BF16) GPUPOOL_MMA("m16n8k16.row.col.f32.bf16.bf16");
   if constexpr (TYPE == Operand::TF32) GPUPOOL_MMA("m16n8k8.row.col.f32.tf32.tf32");
+#else
+  mma_half<TYPE>(d, a.x, a.y, b0);
+  mma_half<TYPE>(d, a.z, a.w, b1);
+#endif
 }
 
 #undef GPUPOOL_MMA

@@ -1,4 +1,4 @@
-"""Seeded random calls that between them reach every path of the tensor-core kernel for sm_80 and later."""
+"""Seeded random calls that between them reach every path of the tensor-core kernel for every GPU."""
 
 import contextlib
 import math

@@ -1,4 +1,6 @@
-"""The tensor-core convolution kernel for sm_80 and later, forced onto small problems, and its planner."""
+"""The tensor-core convolution kernel for every GPU, forced onto small problems, and its planner."""
+
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -13,8 +15,8 @@ from gpupool.explanation import plans
 from tests.cuda import common
 from tests.cuda.common import CONVOLUTIONS, noise, operands, photograph_sizes
 from tests.cuda.conv_mma_cases import random_call, random_tiles
-from tests.devices import assert_close
-from tests.emulator import ALL_ORDERS, SMALL_H100
+from tests.devices import Device, assert_close
+from tests.emulator import ALL_ORDERS, SMALL_H100, emulated
 
 KERNEL = "conv_mma"
 BF16 = ml_dtypes.bfloat16
@@ -64,6 +66,34 @@ PATHS = [
         (16, 16, 3, 3),
         {"STAGING": "Staging::Planes", "SKEW": 7, "STORE_WIDTH": 8},
         tile=tile_of(1, 2, 4, warps_y=2, chunk=16, taps_h=3, taps_w=3),
+    ),
+    path(
+        "a plane to each lane of a quad",
+        (2, 3, 18, 40),
+        (16, 3, 3, 3),
+        {"FOLDED": 1, "CHUNK": 4, "STEPS": 3},
+        tile=tile_of(1, 4, 4, warps_y=2, chunk=4, taps_h=3, taps_w=3, folded=True),
+        activation="relu",
+        pool=gp.Pool("max", 2),
+    ),
+    path(
+        "pairs of filters pooled, and stored apart",
+        (3, 8, 11, 13),
+        (19, 8, 3, 3),
+        {"IMAGES": 2, "ASYNCHRONOUS": 0},
+        BF16,
+        tile=tile_of(2, 2, 2, images=2, chunk=8, taps_h=3, taps_w=3, folded=False),
+        activation="relu",
+        pool=OVERLAPPING,
+    ),
+    path(
+        "wide stores of three fragments",
+        (1, 8, 6, 19),
+        (48, 8, 3, 3),
+        {"STORE_WIDTH": 8},
+        last=True,
+        tile=tile_of(3, 2, 1, warps_y=2),
+        activation="relu",
     ),
     path("odd rows", (2, 9, 13, 23), (21, 9, 3, 3), {"PIECE": 1, "STORE_WIDTH": 1}),
     path("odd pixels", (2, 19, 9, 12), (21, 19, 3, 3), {"PIECE": 1, "STORE_WIDTH": 1}, last=True),
@@ -142,6 +172,14 @@ def test_nan_and_inf_reach_only_their_own_windows(gpu, args, keywords, tile, rea
     assert np.isfinite(y.astype("f4")).any()
 
 
+@pytest.mark.parametrize("last", [False, True])
+def test_float16_on_a_gpu_without_asynchronous_copies(last):
+    args = operands((2, 24, 10, 16), (32, 24, 3, 3), "f2", last)
+    keywords = {"padding": 1, "padding_mode": "reflect", "activation": "relu", "pool": OVERLAPPING, "layout": "NCHW"}
+    with emulated(replace(T4, multiprocessors=2), ALL_ORDERS) as cupy, gp.use_backend("cuda"):
+        Device("emulated", cupy).check(gp.conv2d, *args, kernel=KERNEL, **keywords)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_calls(gpu, seed):
     op, args, keywords = random_call(seed)
@@ -216,7 +254,7 @@ def test_weights_changed_in_place_are_seen(gpu):
 @pytest.mark.parametrize("name", ["bands12-f32-first", "unet3d-32-f16-first", "yolo-tiny-block1-f16-last"])
 def test_workloads_that_need_the_tensor_cores(name):
     (workload,) = workloads.load([name])
-    for gpu, wanted in ((A100, True), (RTX_4090, True), (T4, False)):
+    for gpu, wanted in ((A100, True), (RTX_4090, True), (T4, "f16" in name)):
         (plan,) = plans(workload.function, *workload.placeholders(), gpu=gpu, **workload.keywords)
         assert (KERNEL in plan.chosen) == wanted
 

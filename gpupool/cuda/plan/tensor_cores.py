@@ -32,6 +32,11 @@ class Math:
         return max(self.unit, 4)
 
     @property
+    def terms(self) -> int:
+        """That one instruction sums over."""
+        return 2 * self.word_slots
+
+    @property
     def fragment_bytes(self) -> int:
         """Of the encoded weights of 16 filters in one instruction."""
         return 16 * 2 * self.word_slots * self.itemsize * self.parts
@@ -46,7 +51,7 @@ F64 = Math("F64", 8)
 
 def math_of(step: ConvStep, context: Context, float64: bool = False) -> Math:
     """How the tensor cores multiply for a step. Declines one that they cannot take, or that does not suit them."""
-    require(context.gpu.capability >= 80, "it needs the tensor cores of sm_80 or later")
+    require(step.has_tensor_cores(context.gpu), "the tensor cores of sm_75 multiply only float16")
     require(not step.problem.interpolate, "it does not interpolate")
     is_float64 = float64 and step.y.dtype == dtypes.FLOAT64
     require(is_float64 or step.accumulator == dtypes.FLOAT32, "it does not sum in float64")

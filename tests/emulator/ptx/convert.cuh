@@ -21,4 +21,9 @@ inline u16 to_bf16(float value) {
 inline u32 to_f16x2(float low, float high) { return to_f16(low) | u32(to_f16(high)) << 16; }
 inline u32 to_bf16x2(float low, float high) { return to_bf16(low) | u32(to_bf16(high)) << 16; }
 
+template <Operand TYPE>
+u32 to_rectified_pair(float low, float high) {
+  return (TYPE == Operand::F16 ? to_f16x2 : to_bf16x2)(low < 0 ? 0 : low, high < 0 ? 0 : high);
+}
+
 }  // namespace ptx

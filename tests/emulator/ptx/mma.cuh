@@ -9,6 +9,11 @@ void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {
   emu::warp_mma(emu::Format(TYPE), d, &a.x, b0, b1);
 }
 
+template <Operand TYPE>
+void mma_half(float (&d)[4], u32 a0, u32 a1, u32 b) {
+  mma<TYPE>(d, {a0, a1, 0, 0}, b, 0);
+}
+
 inline void mma_f64(double (&d)[4], double a0, double a1, double b) { emu::warp_mma_f64(d, a0, a1, b); }
 
 template <class... Register>

@@ -1,4 +1,4 @@
-"""Plans conv_mma.cu: convolution on the tensor cores of every GPU from sm_80 on, with pooling fused in."""
+"""Plans conv_mma.cu: convolution on the tensor cores of every GPU from sm_75 on, with pooling fused in."""
 
 from gpupool.cuda.plan import tensor_cores
 from gpupool.cuda.plan.conv_mma.layout import FRAGMENT_WORDS, Layout
@@ -159,6 +159,7 @@ def _tile_constants(layout: Layout) -> Constants:
         PLANE_PITCH=layout.plane_pitch,
         SKEW=layout.skew,
         PIECE=layout.piece,
+        ASYNCHRONOUS=layout.is_asynchronous,
         ALONG_ROWS=layout.along_rows,
         SPREAD_INNER=inner,
         SPREAD_MIDDLE=middle,

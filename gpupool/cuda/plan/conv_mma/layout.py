@@ -59,8 +59,10 @@ class Layout:
         self.height = 1 if shape.is_wrapped else tile.warps_y * tile.rows // shape.rows.pool_stride
         self.filter_tiles = ceil_div(shape.filters, 16 * tile.fragments * tile.warps_f)
         self.lane_run = 2 * tile.fragments if shape.output_last else self.lane_results
-        self.store_width = math.gcd(shape.store_width, self.lane_run, 0 if shape.output_last else self.row_results)
-        self.trades = self.store_width < self.lane_run
+        line = 16 * tile.fragments if shape.output_last else math.gcd(4 * self.lane_run, self.row_results)
+        widest = math.gcd(shape.store_width, line)
+        self.trades = widest % self.lane_run > 0
+        self.store_width = widest if self.trades else self.lane_run
 
     def _lay_out_stage(self) -> None:
         shape, tile = self.shape, self.tile
@@ -80,7 +82,8 @@ class Layout:
         row_piece = math.gcd(shape.row_piece, *(shift * self.column_pitch for shift in shifts))
         self.along_rows = self.staging == "Planes" or (self.staging == "Rows" and row_piece > shape.pixel_piece)
         self.piece = row_piece if self.along_rows else shape.pixel_piece
-        self.is_asynchronous = not shape.converts and self.piece * shape.math.itemsize >= 4
+        self.piece_bytes = self.piece * shape.math.itemsize
+        self.is_asynchronous = self.gpu.capability >= 80 and not shape.converts and self.piece_bytes >= 4
         self.skew = -shape.lead * self.column_pitch % self.piece if self.along_rows else 0
         self.row_cells = self.skew + self.stage_columns * self.column_pitch
         if self.along_rows:
@@ -93,6 +96,7 @@ class Layout:
         shape, tile, how, line = self.shape, self.tile, self.shape.math, self.shape.columns
         has_adjacent_slots = self.staging == "Rows" and (line.dilation == 1 or tile.taps_w == 1)
         self.is_paired = has_adjacent_slots and how.itemsize == 2 and line.stride * tile.chunk % 2 == 0
+        self.scatters = tile.folded and not (self.staging == "Planes" and tile.chunk % 4 == 0)  # a lane's cells
         self.slots = tile.chunk * tile.taps_w + self.is_paired * self.skew % 2 if tile.folded else tile.chunk
         self.words = ceil_div(self.slots, how.word_slots)
         self.tap_columns = 1 if tile.folded else tile.taps_w
@@ -133,14 +137,16 @@ class Layout:
         inputs = 2 * kept_rows * tile.columns * shape.math.parts * value
         if self.staging == "Planes" and self.tap_columns > 1:  # a vector brings cells that later taps need
             vector = math.gcd(tile.columns * shape.columns.stride, shape.math.unit)
-            inputs += 2 * kept_rows * max(vector - tile.columns, 0) * value
+            inputs += 2 * kept_rows * max(vector - tile.columns, vector > 2) * value
         if self.jobs == 1 and self.steps <= 4 and not shape.rows.overlap:  # the first rows end before the last begin
             sums, inputs = 2 * sums // 3, inputs // 2
         carried = 4 * tile.fragments * tile.columns * shape.rows.overlap * value
-        offsets = ceil_div(self.slots, 4) if tile.folded and self.staging == "Planes" else 0
-        in_flight = 0 if self.is_asynchronous else self.thread_pieces * value + _ADDRESS_REGISTERS
-        others = (2 * tile.fragments + self.trades * _ADDRESS_REGISTERS) * value + _OTHER_REGISTERS
-        return sums + max(inputs, in_flight) + carried + offsets + others
+        offsets = ceil_div(self.slots, 4) if self.scatters and self.staging == "Planes" else 0
+        waiting = tile.images * self.thread_pieces * ceil_div(self.piece_bytes, 4)
+        in_flight = 0 if self.is_asynchronous else waiting + _ADDRESS_REGISTERS
+        biases = 2 * tile.fragments * (2 if shape.math.itemsize == 2 and self.jobs == 1 else 1)
+        others = (biases + self.trades * _ADDRESS_REGISTERS) * value + _OTHER_REGISTERS
+        return sums + inputs + in_flight + carried + offsets + others
 
     @staticmethod
     def reads(line: Line, outputs: int, taps: int) -> int:

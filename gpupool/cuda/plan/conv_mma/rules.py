@@ -113,6 +113,8 @@ def _jobs(shape: Shape, tile: Tile) -> Iterator[Tile]:
     chunks = [(chunk, False) for chunk in (word, 2 * word, 4 * word, 8 * word) if chunk < whole]
     chunks += [(whole, False)] if whole <= 8 * word else []
     chunks += [(shape.channels, True)] if shape.channels < min(whole, _FOLDED_CHANNELS) else []
+    if not shape.input_last and word > 4 and shape.channels % 4 and shape.channels < _FOLDED_CHANNELS:
+        chunks += [(round_up(shape.channels, 4), True)]  # each lane of a quad gets whole planes
     height, width = shape.rows.kernel, shape.columns.kernel
     windows = [(taps, width) for taps in _divisors(height)] + [(1, taps) for taps in _divisors(width) if taps < width]
     for (chunk, folded), (taps_h, taps_w) in itertools.product(chunks, windows):
@@ -135,7 +137,7 @@ def clocks(layout: Layout) -> float:
     costs = (
         tiles * layout.warps / min(warps, SCHEDULERS) * _warp_clocks(layout) * stalls,
         tiles * _traffic(layout) / L2_BYTES_A_CLOCK,
-        tiles / blocks * layout.jobs * MEMORY_LATENCY * (1 if layout.is_asynchronous else 1 + layout.tile.images),
+        tiles / blocks * layout.jobs * MEMORY_LATENCY,
     )
     return max(costs) + _UNHIDDEN * (sum(costs) - max(costs))
 
@@ -176,8 +178,8 @@ def _word_clocks(layout: Layout) -> float:
         return encoding + _READ_CLOCKS
     cells = how.word_slots // 4
     hop = layout.tile.columns * layout.shape.columns.stride * layout.column_pitch
-    merged = 1 if layout.tile.folded else math.sqrt(math.gcd(hop, how.unit))
-    conflicts = max(math.gcd(hop * how.itemsize, 128) / 8, 1) if layout.tile.folded else 1
+    merged = 1 if layout.scatters else math.sqrt(math.gcd(hop, how.unit))
+    conflicts = max(math.gcd(hop * how.itemsize, 128) / 8, 1) if layout.scatters else 1
     return encoding + cells * _READ_CLOCKS * conflicts / merged + cells - 1
 
 

@@ -1,0 +1,160 @@
+// Turns a warp's sums into results, in registers: bias, activation and pool.
+#pragma once
+#include "conv_mma/store.cuh"
+
+// The first MMA adds the bias for nothing. A wider result would show that it truncates every sum at the bias's scale.
+constexpr bool STARTS_FROM_BIAS = HAS_BIAS && Encoding::HALVES;
+using Finish = Epilogue<Sum, Element, HAS_BIAS && !STARTS_FROM_BIAS, LATER_ACTIVATION, POOL_KIND, POOL_DIVISOR>;
+using Reduce = Reducer<POOL_KIND, Cell>;
+
+using Cells = Cell[LAYERS][LANE_ROWS][LANE_SUMS];
+
+template <class Half>
+DEVICE Pair<Half> from_next_lane(Pair<Half> cell) {
+  return {__shfl_down_sync(~0u, cell.bits, 1)};
+}
+
+DEVICE Sum from_next_lane(Sum cell) { return __shfl_down_sync(~0u, cell, 1); }
+
+// Sums in the pool's padding join as nothing. Only a warp at an edge has any.
+DEVICE void blank_padding(Cells& cells, const Sizes& sizes, int row, int column) {
+  constexpr int ROW_SUMS = ROW_RESULTS * POOL_STRIDE_W;
+  const int top = first_sum_row(row), left = first_sum_column(column);
+  const int bottom = top + WARP_H * POOL_STRIDE_H, right = left + WARP_W * POOL_STRIDE_W + BORROWED_COLUMNS;
+  if (top >= 0 && left >= 0 && bottom <= sizes.sum_rows() && right <= sizes.sum_columns()) return;
+  UNROLLED_FOR(r, LANE_ROWS) {
+    UNROLLED_FOR(c, LANE_SUMS) {
+      const int h = top + (WRAPPED ? 0 : r), w = left + (WRAPPED ? r * ROW_SUMS : 0) + quad_lane() * LANE_SUMS + c;
+      const bool is_real = is_below(h, sizes.sum_rows()) && is_below(w, sizes.sum_columns());
+      UNROLLED_FOR(layer, LAYERS) cells[layer][r][c] = is_real ? cells[layer][r][c] : Reduce::identity();
+    }
+  }
+}
+
+DEVICE int cells_counted_at(const Sizes& sizes, int row, int column) {
+  constexpr bool PADDING = POOL_COUNTS_PADDING;
+  return counted_cells<POOL_H, POOL_STRIDE_H, POOL_TOP, PADDING>(sizes.sum_rows(), sizes.pool_height.after, row) *
+         counted_cells<POOL_W, POOL_STRIDE_W, POOL_LEFT, PADDING>(sizes.sum_columns(), sizes.pool_width.after, column);
+}
+
+// What a lane keeps from tile to tile.
+struct Finisher {
+  Sum bias[LANE_FILTERS], bias_again[LANE_FILTERS];
+  Cell carried[LAYERS][CARRIED_ROWS ? CARRIED_ROWS : 1][LANE_SUMS];
+  Destination origin;  // for the first tile of y, with its columns counted from the lane's
+
+  // `filter` is the warp's first within its group.
+  DEVICE Finisher(const Element* biases, Element* results, const Sizes& sizes, int group, int filter) {
+    const i64 step = sizes.y_steps().c;
+    const Destination warp = {results + (i64(group) * FILTERS + filter) * step, step, FILTERS - filter, 0};
+    origin = warp.at(traded_line(first_stored().line), first_stored().cell);
+    UNROLLED_FOR(f, LANE_FILTERS) {
+      const int own = min(filter + quad() * LANE_FILTERS + f, FILTERS - 1);
+      bias[f] = HAS_BIAS ? convert<Sum>(biases[(i64(group) * FILTERS + own) * sizes.bias_step]) : 0;
+      // A first MMA reads four registers. If ptxas knew two of them to be equal, it would copy them for each.
+      bias_again[f] = STARTS_FROM_BIAS && JOBS == 1 ? __shfl_xor_sync(~0u, bias[f], 1) : bias[f];
+    }
+    forget();
+  }
+
+  DEVICE void start(Sums& sums) const {
+    // Adding to -0 changes nothing, so the compiler can drop the first flush's additions.
+    constexpr Sum NOTHING = MATH == Math::Exact && JOBS == 1 ? -0.f : 0.f;
+    for_each_sum([&](int m, int r, int j, int i) {
+      sums[m][r][j][i] = !STARTS_FROM_BIAS ? NOTHING : i % 2 ? bias_again[2 * m + i / 2] : bias[2 * m + i / 2];
+    });
+  }
+
+  DEVICE void forget() {
+    UNROLLED_FOR(layer, LAYERS) {
+      UNROLLED_FOR(r, CARRIED_ROWS) {
+        UNROLLED_FOR(c, LANE_SUMS) carried[layer][r][c] = Reduce::identity();
+      }
+    }
+  }
+
+  DEVICE void carry(const Cells& cells) {
+    UNROLLED_FOR(layer, LAYERS) {
+      UNROLLED_FOR(r, CARRIED_ROWS) {
+        UNROLLED_FOR(c, LANE_SUMS) carried[layer][r][c] = cells[layer][LANE_ROWS - CARRIED_ROWS + r][c];
+      }
+    }
+  }
+
+  DEVICE Sum entered(const Sums& sums, int f, int r, int c) const {
+    return Finish::enter(sums[f / 2][r][c % LANE_COLUMNS][f % 2 * 2 + c / LANE_COLUMNS], bias[f]);
+  }
+
+  template <class Value>
+  DEVICE void enter(Value (&cells)[LAYERS][LANE_ROWS][LANE_SUMS], const Sums& sums) const {
+    UNROLLED_FOR(layer, LAYERS) {
+      UNROLLED_FOR(r, LANE_ROWS) {
+        UNROLLED_FOR(c, LANE_SUMS) {
+          if constexpr (is_same<Value, Sum>) {
+            cells[layer][r][c] = entered(sums, layer, r, c);
+          } else {
+            const auto pair = rounded<Element, 2, RECTIFIES>([&](int i) { return entered(sums, 2 * layer + i, r, c); });
+            cells[layer][r][c] = {pair.bits};
+          }
+        }
+      }
+    }
+  }
+
+  // The windows that end in the lane's cells of one result row, for one layer.
+  DEVICE void pool(Cell (&windows)[LANE_RESULTS], const Cells& cells, int layer, int result_row) const {
+    Cell columns[LANE_SUMS + BORROWED_COLUMNS];
+    UNROLLED_FOR(c, LANE_SUMS) {
+      UNROLLED_FOR(tap, POOL_H) {
+        const int r = result_row * POOL_STRIDE_H + tap;
+        const Cell cell = r < CARRIED_ROWS ? carried[layer][r][c] : cells[layer][r - CARRIED_ROWS][c];
+        columns[c] = tap ? Reduce::join(columns[c], cell) : cell;
+      }
+    }
+    UNROLLED_FOR(c, BORROWED_COLUMNS) columns[LANE_SUMS + c] = from_next_lane(columns[c]);
+    UNROLLED_FOR(c, LANE_RESULTS) {
+      UNROLLED_FOR(tap, POOL_W) {
+        const Cell cell = columns[c * POOL_STRIDE_W + tap];
+        windows[c] = tap ? Reduce::join(windows[c], cell) : cell;
+      }
+    }
+  }
+
+  // `row` and `column` are those of the lane's first result. Pairs were finished as they entered.
+  template <class Value>
+  DEVICE void leave(Value (&windows)[LANE_RESULTS], int layer, const Sizes& sizes, int row, int column) const {
+    if constexpr (is_same<Value, Sum>) {
+      UNROLLED_FOR(c, LANE_RESULTS) {
+        windows[c] = Finish::leave(windows[c], bias[layer], cells_counted_at(sizes, row, column + c));
+      }
+    }
+  }
+
+  DEVICE void finish(const Sums& sums, const Sizes& sizes, const Cursor& at, const Warp& warp, Element* trade) {
+    const int top = at.row(sizes) + warp.row, left = at.column() + warp.column, image = at.image + warp.image;
+    if (IMAGES > 1 && image >= int(sizes.batch)) return;
+    // The branch also keeps ptxas from mixing the stores into a long run of products, for which it lacks registers.
+    if (JOBS == 1 && Encoding::HALVES && STEPS > 8 && !CARRIED_ROWS && top >= sizes.result_rows()) return;
+    Cells cells;
+    enter(cells, sums);
+    if (POOL_IS_PADDED) blank_padding(cells, sizes, top, left);
+    if (CARRIED_ROWS && at.turn == 0) forget();
+    const bool lacks_carried_rows = at.turn == 0 && (at.run > 0 || FIRST_ROW < 0);
+    const Steps steps = sizes.y_steps();
+    Destination to = origin;
+    to.first += steps.offset({image, 0, at.depth, top, left});
+    const int rows = sizes.result_rows() - top, columns = sizes.result_columns() - left;
+    UNROLLED_FOR(r, RESULT_ROWS) {
+      const int down = WRAPPED ? 0 : r, across = WRAPPED ? r * ROW_RESULTS : 0;
+      Results results;
+      UNROLLED_FOR(layer, LAYERS) {
+        pool(results[layer], cells, layer, r);
+        leave(results[layer], layer, sizes, top + down, left + across + quad_lane() * LANE_RESULTS);
+      }
+      to.columns = origin.columns + (BORROWED_COLUMNS ? min(columns, ROW_RESULTS) : columns - across);
+      store_row(results, to, (WHOLE_ROWS || down < rows) && !(r < REPEATED_ROWS && lacks_carried_rows), trade);
+      to.first = WRAPPED ? moved(to.first, ROW_RESULTS, steps.w) : moved(to.first, 1, steps.h);
+    }
+    carry(cells);
+  }
+};
