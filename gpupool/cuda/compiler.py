@@ -5,6 +5,7 @@ CuPy's own compiler will not do: its cache ignores included headers, it flushes 
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -136,9 +137,15 @@ def cubin_path(source: str, constants: Constants, target: str) -> Path:
         return _store(folder / name, cubin)
 
 
+@functools.cache
 def _nvrtc() -> Any:
     from cuda.bindings import nvrtc
+    from cuda.pathfinder import load_nvidia_dynamic_lib
 
+    # NVRTC 13.0's wheel cannot find its other half, and cuda.bindings helps only if JAX has not loaded it first.
+    folder = Path(load_nvidia_dynamic_lib("nvrtc").abs_path or "").parent
+    for builtins in folder.glob("libnvrtc-builtins.so.13.0"):
+        ctypes.CDLL(builtins)
     return nvrtc
 
 

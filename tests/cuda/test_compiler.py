@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from gpupool.cuda import compiler
 from gpupool.errors import BackendError
@@ -105,6 +106,12 @@ def test_an_unknown_target_or_a_missing_file_is_a_backend_error(kernels):
     (kernels / "common/inner.cuh").unlink()
     with pytest.raises(BackendError, match=r"common/inner\.cuh"):
         compiler.cubin_path(*SCALE)
+
+
+def test_an_nvrtc_that_another_library_has_loaded_compiles(kernels):
+    library = load_nvidia_dynamic_lib("nvrtc").abs_path
+    with python(kernels, f"import ctypes; ctypes.CDLL({library!r}); print(compiler.build(*{SCALE})[0][:4])") as process:
+        assert "ELF" in process.stdout.read()
 
 
 def test_a_second_look_up_compiles_nothing(compiles):
