@@ -42,11 +42,7 @@ class View:
 
     @staticmethod
     def dense(buffer: int, dtype: DType, shape: Sequence[int], order: Order | None = None) -> "View":
-        steps, step = [0] * len(shape), 1
-        for axis in reversed(order or range(len(shape))):
-            steps[axis] = step
-            step *= shape[axis]
-        return View(buffer, dtype, tuple(shape), tuple(steps))
+        return View(buffer, dtype, tuple(shape), tuple(dense_steps(shape, order)))
 
     @property
     def ndim(self) -> int:
@@ -122,6 +118,15 @@ class View:
             shape[axis] = len(kept)
             steps[axis] *= kept.step
         return replace(self, shape=tuple(shape), steps=tuple(steps), offset=offset)
+
+
+def dense_steps(shape: Sequence[int], order: Order | None = None) -> list[int]:
+    """The strides, in elements, of a dense array whose axes lie in memory in `order`."""
+    steps, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        steps[axis] = step
+        step *= shape[axis]
+    return steps
 
 
 def broadcast(array: Array, shape: Sequence[int]) -> Array:
