@@ -108,8 +108,9 @@ DEVICE void store_sums(const Sums& sums, const Part& part, Sum* partials, const 
     const u32 w = take_digit(rest, TAPS_W), h = take_digit(rest, TAPS_H);
     const u32 c = take_digit(rest, OWN_CHANNELS), f = take_digit(rest, OWN_FILTERS);
     const Owner owner(rest);
-    part.store<1>(Vector<Sum, 1>::of([&](int) { return total; }), partials, sizes.partials,
-                  owner.filter + f * FILTER_LANES, owner.channel + c * CHANNEL_LANES, h, w);
+    const u32 filter = owner.filter + f * FILTER_LANES, channel = owner.channel + c * CHANNEL_LANES;
+    const auto cell = part.cell<1>(partials, sizes.partials, filter, channel, h, w);
+    if (cell.real) *cell.sum = total;
   }
 }
 

@@ -5,13 +5,12 @@
 // of dy serves every tap, and one of x every row of taps that meets it.
 #include "weight_grad/gather.cuh"
 
-using DyGather = Gather<DyBox, WARP_FILTERS, 1, 1, 1>;
-using XGather = Gather<XBox, WARP_CHANNELS, TAPS_W, COLUMN_STRIDE, COLUMN_DILATION>;
+using DyGather = Gather<DyBox, WARP_FILTERS, Side::Left>;
+using XGather = Gather<XBox, WARP_CHANNELS, Side::Right, TAPS_W, COLUMN_STRIDE, COLUMN_DILATION>;
 
 constexpr int FILTER_WARPS = DyBox::CHANNELS / WARP_FILTERS, CHANNEL_WARPS = XBox::CHANNELS / WARP_CHANNELS;
 constexpr int FILTER_BLOCKS = WARP_FILTERS / 16, PRODUCTS = TAPS_H * FILTER_BLOCKS * XGather::OCTETS;
-constexpr int STEPS = DyBox::IMAGES * DyBox::COLUMNS / SPOTS * DyBox::ROWS;
-static_assert(THREADS == WARP * FILTER_WARPS * CHANNEL_WARPS && DyBox::IMAGES * DyBox::COLUMNS % SPOTS == 0);
+static_assert(THREADS == WARP * FILTER_WARPS * CHANNEL_WARPS);
 
 // In one burst the copies would stall every warp at once. With two stages they must still land within the tile.
 constexpr int COPY_STEPS = STAGES == 2 && XBox::ASYNCHRONOUS && DyBox::ASYNCHRONOUS ? ceil_div(STEPS, 2) : STEPS;
@@ -19,7 +18,6 @@ constexpr int COPY_STEPS = STAGES == 2 && XBox::ASYNCHRONOUS && DyBox::ASYNCHRON
 // A row of taps meets the row of x that the one this much lower met a step earlier.
 constexpr int ROW_SHIFT = ROW_DILATION == 1 ? ROW_STRIDE : TAPS_H;
 
-constexpr bool EXACT = MATH == Math::Exact;
 constexpr int FLUSH_STEPS = ceil_div(STEPS, ceil_div(STEPS, FLUSH_TERMS / SPOTS));
 
 // Product i is that of tap row h, filters 16 m on, and octet n of x.
@@ -28,21 +26,29 @@ struct Product {
   DEVICE explicit Product(int i) : n(take_digit(i, XGather::OCTETS)), m(take_digit(i, FILTER_BLOCKS)), h(i) {}
 };
 
-using Sums = float[PRODUCTS][4];
+using Sums = Sum[PRODUCTS][4];
+
+// An exact product takes a second instruction for its correction, and a float64 one for the other half of the spots.
+constexpr int INSTRUCTIONS = EXACT || MATH == Math::F64 ? 2 : 1;
+
+template <class Value>
+DEVICE void multiply(Value (&sums)[4], int instruction, const Word (&low)[2], const Word (&high)[2],
+                     const Word (&right)[2]) {
+  if constexpr (is_same<Value, f64>) {
+    ptx::mma_f64(sums, low[instruction].main, high[instruction].main, right[instruction].main);
+  } else if (instruction == 0) {
+    ptx::mma<Encoding::MAIN>(sums, main_of(low, high), right[0].main, right[1].main);
+  } else {
+    ptx::mma<Operand::BF16>(sums, correction_of(low, high), right[0].correction, right[1].correction);
+  }
+}
 
 DEVICE void multiply_row(Sums& sums, const DyGather::Words& dy, const XGather::Words (&x)[TAPS_H]) {
-  UNROLLED_FOR(i, PRODUCTS) {
-    const Product at(i);
-    const auto &low = dy[2 * at.m], &high = dy[2 * at.m + 1], &right = x[at.h][at.n];
-    ptx::mma<Encoding::MAIN>(sums[i], {low[0].main, high[0].main, low[1].main, high[1].main}, right[0].main,
-                             right[1].main);
-  }
-  UNROLLED_FOR(i, EXACT ? PRODUCTS : 0) {
-    const Product at(i);
-    const auto &low = dy[2 * at.m], &high = dy[2 * at.m + 1], &right = x[at.h][at.n];
-    ptx::mma<Operand::BF16>(sums[i], {low[0].correction, high[0].correction, low[1].correction, high[1].correction},
-                            right[0].correction, right[1].correction);
-  }
+  UNROLLED_FOR(instruction, INSTRUCTIONS)
+    UNROLLED_FOR(i, PRODUCTS) {
+      const Product at(i);
+      multiply(sums[i], instruction, dy[2 * at.m], dy[2 * at.m + 1], x[at.h][at.n]);
+    }
 }
 
 DEVICE void multiply_tile(Sums& totals, const XGather& x_gather, const DyGather& dy_gather, Staged tile,
@@ -53,7 +59,7 @@ DEVICE void multiply_tile(Sums& totals, const XGather& x_gather, const DyGather&
     constexpr int pass = step / DyBox::ROWS, row = step % DyBox::ROWS;
     const ColumnMask mask(pass, tile.columns);
     DyGather::Words dy;
-    dy_gather.load(dy, tile.dy, pass, row, mask);
+    dy_gather.load(dy, tile.dy, pass, row);
     UNROLLED_FOR(h, TAPS_H) {
       if (row > 0 && h + ROW_SHIFT < TAPS_H) {
         UNROLLED_FOR(i, 2 * XGather::OCTETS) x[h][i / 2][i % 2] = x[h + ROW_SHIFT][i / 2][i % 2];
@@ -74,7 +80,7 @@ DEVICE void multiply_tile(Sums& totals, const XGather& x_gather, const DyGather&
 }
 
 // Where the partial sums keep channels in octets, a store of a warp is 256 adjacent bytes.
-DEVICE void store_sums(const Sums& totals, int filter, int channel, const Part& part, float* partials,
+DEVICE void store_sums(const Sums& totals, int filter, int channel, const Part& part, Sum* partials,
                        const Sizes& sizes) {
   constexpr int WIDTH = CHANNEL_RUN == OCTET ? 2 : 1;
   const u32 lane = threadIdx.x % WARP;
@@ -83,16 +89,18 @@ DEVICE void store_sums(const Sums& totals, int filter, int channel, const Part& 
     UNROLLED_FOR(j, 4 / WIDTH) {
       const int first = j * WIDTH;
       const XGather::Pair pair = XGather::pair(at.n, lane % 4 * 2 + first % 2);
-      const auto sums = Vector<float, WIDTH>::of([&](int k) { return totals[i][first + k]; });
+      const auto sums = Vector<Sum, WIDTH>::of([&](int k) { return totals[i][first + k]; });
       if (!pair.real) continue;
-      part.store<CHANNEL_RUN>(sums, partials, sizes.partials, filter + 16 * at.m + first / 2 * 8 + lane / 4,
-                              channel + pair.channel, at.h, pair.tap);
+      const u32 own_filter = filter + 16 * at.m + first / 2 * 8 + lane / 4;
+      const auto cell =
+          part.cell<CHANNEL_RUN>(partials, sizes.partials, own_filter, channel + pair.channel, at.h, pair.tap);
+      if (cell.real) sums.store(cell.sum);
     }
   });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-    weight_grad_mma(const INPUT* __restrict__ x, const INPUT* __restrict__ dy, float* __restrict__ partials,
+    weight_grad_mma(const INPUT* __restrict__ x, const INPUT* __restrict__ dy, Sum* __restrict__ partials,
                     const Sizes sizes) {
   const u32 warp = threadIdx.x / WARP;
   const int filter = warp % FILTER_WARPS * WARP_FILTERS, channel = warp / FILTER_WARPS % CHANNEL_WARPS * WARP_CHANNELS;

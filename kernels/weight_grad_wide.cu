@@ -2,7 +2,8 @@
 //
 // The copy engine loads panels of 64 positions by 64 cells: filters of dy, or channels of one tap of x. wgmma sums over
 // the positions, so it reads both transposed. One warp starts copies. Two warpgroups multiply, each FILTER_BLOCKS
-// panels of dy by all X_PANELS of x. A block takes one split of the positions, and writes float32 partial sums.
+// panels of dy by all X_PANELS of x. A block takes one split of the positions, and writes float32 partial sums,
+// or with a single split the gradient itself.
 #include "common/copy_engine.cuh"
 #include "common/hopper.cuh"
 #include "common/operands.cuh"
@@ -87,7 +88,7 @@ DEVICE void multiply_tile(Sums (&sums)[FILTER_BLOCKS], Shared& shared, int team,
 }
 
 // Partial sums lie as [split][group][filter][tap][channel], so four lanes fill a sector.
-DEVICE void store_tile(const Sums (&sums)[FILTER_BLOCKS], f32* partials, const Sizes& sizes, Tile tile, int warp) {
+DEVICE void store_tile(const Sums (&sums)[FILTER_BLOCKS], OUTPUT* partials, const Sizes& sizes, Tile tile, int warp) {
   const u32 lane = threadIdx.x % 32;
   const i64 earlier_filters = (tile.split * sizes.groups.value + tile.group) * sizes.filters;
   UNROLLED_FOR(panel, X_PANELS) {
@@ -99,7 +100,8 @@ DEVICE void store_tile(const Sums (&sums)[FILTER_BLOCKS], f32* partials, const S
       const bool is_real = filter < u32(sizes.filters) && tap < u32(sizes.taps);
       const i64 offset = ((earlier_filters + filter) * sizes.taps + tap) * sizes.channels + channel + lane % 4 * 2;
       UNROLLED_FOR(eight, 8) {
-        const auto pair = Vector<f32, 2>::of([&](int e) { return sums[block][32 * panel + 4 * eight + 2 * half + e]; });
+        const auto pair =
+            Vector<OUTPUT, 2>::of([&](int e) { return sums[block][32 * panel + 4 * eight + 2 * half + e]; });
         if (is_real && channel + 8 * eight < u32(sizes.channels)) pair.store_global(partials + offset + 8 * eight);
       }
     }
@@ -108,7 +110,7 @@ DEVICE void store_tile(const Sums (&sums)[FILTER_BLOCKS], f32* partials, const S
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     weight_grad_wide(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
-                     f32* __restrict__ partials, const __grid_constant__ Sizes sizes) {
+                     OUTPUT* __restrict__ partials, const __grid_constant__ Sizes sizes) {
   Shared& shared = *ptx::dynamic_shared<Shared>();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const Tile tile = tile_of(blockIdx.x, sizes);

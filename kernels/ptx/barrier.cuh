@@ -27,14 +27,14 @@ DEVICE void mbarrier_wait(u64* barrier, u32 parity) {
 }
 
 // Barrier 0 is that of __syncthreads.
-template <int THREADS>
+template <int COUNT>
 DEVICE void bar_sync(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory");
 }
 
-template <int THREADS>
+template <int COUNT>
 DEVICE void bar_arrive(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory");
 }
 
 // Shows this thread's stores to shared memory to the tensor cores and the copy engine.

@@ -1,6 +1,6 @@
 // Control over how the compiler forms addresses.
 #pragma once
-#include "common/basics.cuh"
+#include "ptx/memory.cuh"
 
 namespace ptx {
 
@@ -10,6 +10,14 @@ DEVICE Element* pinned(Element* pointer) {
   asm("" : "+l"(pointer));
   __builtin_assume(__isGlobal(pointer));
   return pointer;
+}
+
+// The same for a pointer into shared memory.
+template <class Element>
+DEVICE Element* pinned_in_shared(Element* pointer) {
+  u32 address = shared_address(pointer);
+  asm("" : "+r"(address));
+  return static_cast<Element*>(__cvta_shared_to_generic(address));
 }
 
 }  // namespace ptx

@@ -1,10 +1,13 @@
-// Reads the operands of mma.sync from a box, where the sum runs over positions.
+// Reads the operands of the tensor cores from a box, where the sum runs over positions.
 //
 // A tile's images and columns, flattened, are its spots, and one instruction sums over SPOTS of them in one row. An
 // octet is 8 of a warp's (tap, channel) pairs, channels fastest: 8 rows of the left operand or columns of the right.
+//
+// Constants: MATH, and ADJACENT_SPOTS, which gives a lane neighbours so that adjacent taps share cells.
 #pragma once
 #include "common/operands.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/pinned.cuh"
 #include "weight_grad/stream.cuh"
 
 using Encoding = Operands<MATH>;
@@ -13,6 +16,21 @@ using Word = Encoding::Word;
 constexpr int WARP = 32, OCTET = 8, SPOTS = 8 * Encoding::WORD_CELLS;
 static_assert(is_same<INPUT, Encoding::Element>);
 static_assert(DyBox::COLUMNS % SPOTS == 0 || (SPOTS % DyBox::COLUMNS == 0 && DyBox::COLUMNS % 2 == 0));
+static_assert(DyBox::IMAGES * DyBox::COLUMNS % SPOTS == 0 && (ADJACENT_SPOTS || !Encoding::HALVES));
+
+// A step is one row of one pass over the spots.
+constexpr int PASSES = DyBox::IMAGES * DyBox::COLUMNS / SPOTS, STEPS = PASSES * DyBox::ROWS;
+constexpr bool EXACT = MATH == Math::Exact;
+
+enum class Side { Left, Right };
+
+// The left operand of two octets.
+DEVICE uint4 main_of(const Word (&low)[2], const Word (&high)[2]) {
+  return {u32(low[0].main), u32(high[0].main), u32(low[1].main), u32(high[1].main)};
+}
+DEVICE uint4 correction_of(const Word (&low)[2], const Word (&high)[2]) {
+  return {low[0].correction, high[0].correction, low[1].correction, high[1].correction};
+}
 
 // The tensor cores drop the low bits of a TF32 operand. Growing it by that loss on average costs one instruction where
 // rounding costs five, and is as free of bias. It keeps exact values, Inf and NaN.
@@ -21,16 +39,17 @@ DEVICE u32 nudged_for_tf32(float value) {
   return __float_as_uint(ptx::multiply_toward_zero(value, 1 + MEAN_LOSS));
 }
 
-// The first spot in each of a lane's two registers. A lane takes neighbours, so that adjacent taps share cells.
-DEVICE constexpr int spot_of(int half) { return Encoding::HALVES ? 8 * half : half; }
-DEVICE int own_spot() { return threadIdx.x % 4 * 2; }
+// The first spot in each of a lane's two registers.
+DEVICE constexpr int spot_of(int half) { return Encoding::HALVES ? 8 * half : ADJACENT_SPOTS ? half : 4 * half; }
+DEVICE int own_spot() { return threadIdx.x % 4 * (ADJACENT_SPOTS ? 2 : 1); }
 
 // The bits to keep in each of a lane's registers, so that x is zero wherever dy has no column.
 struct ColumnMask {
-  u32 keep[2];
+  u32 keep[2] = {~0u, ~0u};
 
+  ColumnMask() = default;
   DEVICE ColumnMask(int pass, int columns) {
-    constexpr bool EVEN = DyBox::WIDTH != RUN_TIME && DyBox::WIDTH % 2 == 0;
+    constexpr bool EVEN = ADJACENT_SPOTS && DyBox::WIDTH != RUN_TIME && DyBox::WIDTH % 2 == 0;
     const int first = u32(pass * SPOTS) % DyBox::COLUMNS + u32(own_spot()) % DyBox::COLUMNS;
     UNROLLED_FOR(half, 2) {
       const int column = first + (EVEN && !Encoding::HALVES ? 0 : spot_of(half) % DyBox::COLUMNS);
@@ -40,17 +59,20 @@ struct ColumnMask {
   }
 };
 
-template <class Box, int COUNT, int TAPS, int STRIDE, int DILATION>
+template <class Box, int COUNT, Side SIDE, int TAPS = 1, int STRIDE = 1, int DILATION = 1>
 class Gather {
-  static constexpr bool IS_DY = is_same<Box, DyBox>;
+  static constexpr bool IS_DY = is_same<Box, DyBox>, IS_LEFT = SIDE == Side::Left;
+  // Whether the warps start at different taps, so that a cell's place in its word is not a constant.
+  static constexpr bool SHIFTED = !IS_DY && TAPS < TAPS_W;
   static constexpr int PAIRS = COUNT * TAPS;
   // With whole octets of channels an octet has one tap, and lies a constant distance from the first.
   static constexpr bool WHOLE = COUNT % OCTET == 0;
   static constexpr bool TRANSPOSES = Encoding::HALVES && WHOLE && Box::LAYOUT == Layout::Pixels;
-  static constexpr bool ALIGNED_ROWS =
-      Box::LAYOUT == Layout::Planes && TAPS == 1 && STRIDE == 1 && Box::SKIP == 0 && DyBox::COLUMNS % OCTET == 0;
-  static constexpr bool BY_MATRIX = TRANSPOSES || (Encoding::HALVES && WHOLE && ALIGNED_ROWS);
-  static constexpr bool BY_PAIR = WHOLE && Box::LAYOUT == Layout::Planes;
+  static constexpr bool IN_PLANES = WHOLE && !SHIFTED && Box::LAYOUT == Layout::Planes;
+  static constexpr bool ALIGNED_ROWS = TAPS == 1 && STRIDE == 1 && Box::SKIP == 0 && DyBox::COLUMNS % (SPOTS / 2) == 0;
+  static constexpr bool SUITS_MATRICES = Encoding::HALVES || (sizeof(INPUT) == 4 && !ADJACENT_SPOTS);
+  static constexpr bool BY_MATRIX = TRANSPOSES || (IN_PLANES && ALIGNED_ROWS && SUITS_MATRICES);
+  static constexpr bool BY_PAIR = IN_PLANES && ADJACENT_SPOTS;
   static_assert(Box::CLUSTER == 1 || Box::CLUSTER == STRIDE);
 
  public:
@@ -68,54 +90,56 @@ class Gather {
     return {int(kept % COUNT), int(kept / COUNT), index == kept};
   }
 
-  DEVICE explicit Gather(int first_channel) {
+  DEVICE explicit Gather(int first_channel, int first_tap = 0) {
     const u32 lane = threadIdx.x % WARP;
-    own = first_channel * Box::CHANNEL_PITCH;
+    own = pair_offset({first_channel, first_tap}) - pair_offset({});
     if constexpr (BY_MATRIX) {
-      own += spot_offset(matrix_half() * 8) + (TRANSPOSES ? spot_offset(lane % 8) : lane % 8 * Box::CHANNEL_PITCH);
+      own +=
+          spot_offset(matrix_half() * SPOTS / 2) + (TRANSPOSES ? spot_offset(lane % 8) : lane % 8 * Box::CHANNEL_PITCH);
     } else {
       own += spot_offset(own_spot()) + (WHOLE ? lane / 4 * Box::CHANNEL_PITCH : 0);
     }
   }
 
-  DEVICE void load(Words& words, const INPUT* box, int pass, int row, ColumnMask mask) const {
-    const INPUT* first = box + own;
+  DEVICE void load(Words& words, const INPUT* box, int pass, int row, ColumnMask mask = {}) const {
+    // Beside wgmma's sums there is no room for the compiler to keep each row's offset in a register.
+    const INPUT* first = IS_LEFT && !IS_DY ? ptx::pinned_in_shared(box + own) : box + own;
     const int further = spot_offset(pass * SPOTS) + row * Box::ROW_PITCH;
-    u32 bits[OCTETS + 1][2];
+    Encoding::Register bits[OCTETS + 1][2];
     if constexpr (BY_MATRIX) {
       UNROLLED_FOR(i, ceil_div(OCTETS, 2)) load_matrices(bits[2 * i], bits[2 * i + 1], first, further, 2 * i);
     } else {
       UNROLLED_FOR(i, 2 * OCTETS) bits[i / 2][i % 2] = load_word(first + further, i / 2, spot_of(i % 2));
     }
     UNROLLED_FOR(i, 2 * OCTETS) {
-      const u32 word = bits[i / 2][i % 2] & (IS_DY ? ~0u : mask.keep[i % 2]);
-      if constexpr (Encoding::HALVES) {
-        words[i / 2][i % 2] = {word, 0};
-      } else if constexpr (MATH == Math::TF32) {
-        words[i / 2][i % 2] = {nudged_for_tf32(__uint_as_float(word)), 0};
-      } else {
-        words[i / 2][i % 2] = Encoding::encode<IS_DY>([&](int) { return __uint_as_float(word); });
-      }
+      words[i / 2][i % 2] = encoded(bits[i / 2][i % 2], mask.keep[i % 2]);
     }
   }
 
  private:
   int own;
 
+  DEVICE static Word encoded(f64 cell, u32 keep) { return {Encoding::Register(keep ? cell : 0), 0}; }
+  DEVICE static Word encoded(u32 bits, u32 keep) {
+    bits &= keep;
+    if constexpr (EXACT) return Encoding::encode<IS_DY>([&](int) { return convert<INPUT>(__uint_as_float(bits)); });
+    return {Encoding::Register(MATH == Math::TF32 ? nudged_for_tf32(__uint_as_float(bits)) : bits), 0};
+  }
+
   DEVICE static int spot_offset(u32 spot) {
     return offset_in<Box>(spot / DyBox::COLUMNS, 0, 0, spot % DyBox::COLUMNS * STRIDE);
   }
   DEVICE static int pair_offset(Pair at) { return offset_in<Box>(0, at.channel, 0, Box::SKIP + at.tap * DILATION); }
 
-  // Which of ldmatrix's four matrices a lane points into. The order is the one that mma.sync wants its registers in.
-  DEVICE static int matrix_half() { return threadIdx.x / (IS_DY ? 16 : 8) % 2; }
-  DEVICE static int matrix_octet() { return threadIdx.x / (IS_DY ? 8 : 16) % 2; }
+  // Which of ldmatrix's four matrices a lane points into. The order is the one that the operand has its registers in.
+  DEVICE static int matrix_half() { return threadIdx.x / (IS_LEFT ? 16 : 8) % 2; }
+  DEVICE static int matrix_octet() { return threadIdx.x / (IS_LEFT ? 8 : 16) % 2; }
 
   DEVICE static void load_matrices(u32 (&low)[2], u32 (&high)[2], const INPUT* first, int further, int octet) {
     const int offset = pair_offset(pair(octet, 0));
     const int to_next = octet + 1 < OCTETS ? pair_offset(pair(octet + 1, 0)) - offset : 0;
     const INPUT* row = first + matrix_octet() * to_next + (further + offset);
-    u32 &second = IS_DY ? high[0] : low[1], &third = IS_DY ? low[1] : high[0];
+    u32 &second = IS_LEFT ? high[0] : low[1], &third = IS_LEFT ? low[1] : high[0];
     if constexpr (TRANSPOSES) {
       ptx::ldmatrix_transposed(row, low[0], second, third, high[1]);
     } else {
@@ -124,7 +148,7 @@ class Gather {
   }
 
   // The compiler merges the loads, and the encodings, that neighbouring taps repeat.
-  DEVICE static u32 load_word(const INPUT* first, int octet, int spot) {
+  DEVICE static Encoding::Register load_word(const INPUT* first, int octet, int spot) {
     const int pair_at = pair_offset(pair(octet, WHOLE ? 0 : threadIdx.x % WARP / 4));
     const int at = pair_at + spot_offset(spot), next = pair_at + spot_offset(spot + 1);
     using Two = Vector<INPUT, 2>;
@@ -133,6 +157,8 @@ class Gather {
       return at % 2 == 0 && next == at + 1 ? low : __byte_perm(low, high, 0x5410 + at % 2 * 0x22 + next % 2 * 0x2200);
     } else if constexpr (Encoding::HALVES) {
       return Encoding::encode<IS_DY>([&](int i) { return first[i ? next : at]; }).main;
+    } else if constexpr (MATH == Math::F64) {
+      return convert<f64>(first[at]);
     } else if constexpr (BY_PAIR) {
       return Two::load(first + at / 2 * 2).words[at % 2];
     } else {

@@ -41,10 +41,15 @@ struct Part {
     group = take_digit(split, ceil_div(GROUPS, BUNDLE)) * BUNDLE;
   }
 
-  // Stores the sums that start at a filter, channel and tap of this part, if the weight has such a cell.
+  struct Cell {
+    Sum* sum;
+    bool real;  // whether the weight has such a cell
+  };
+
+  // The partial sum of a filter, channel and tap of this part.
   // Channels lie in runs of RUN, and the step of a channel is then that of a run.
-  template <int RUN, class Sums>
-  DEVICE void store(Sums sums, Sum* partials, const PartialSteps& steps, u32 f, u32 c, u32 tap_h, u32 tap_w) const {
+  template <int RUN>
+  DEVICE Cell cell(Sum* partials, const PartialSteps& steps, u32 f, u32 c, u32 tap_h, u32 tap_w) const {
     f += filter;
     c += channel;
     bool real = (KERNEL_H % TAPS_H == 0 || h + tap_h < KERNEL_H) && (KERNEL_W % TAPS_W == 0 || w + tap_w < KERNEL_W);
@@ -61,7 +66,7 @@ struct Part {
     const WeightSteps& step = steps.weight;
     Sum* first = partials + split * steps.split + group * step.group + d * step.d + h * step.h + w * step.w;
     Sum* cell = first + member * step.group + f * step.filter + c / RUN * step.channel + c % RUN;
-    if (real) sums.store(cell + tap_h * step.h + tap_w * step.w);
+    return {cell + tap_h * step.h + tap_w * step.w, real};
   }
 };
 
@@ -113,21 +118,34 @@ struct Prefetch {
 
 // Calls multiply(staged, prefetch) for each of the block's tiles, which must run every part of the
 // prefetch. Afterwards the thread has no copy under way.
-template <int PARTS, class Multiply>
-DEVICE void stream_tiles(const INPUT* x, const INPUT* dy, const Sizes& sizes, const Part& part, Multiply multiply) {
+// Given `prepare`, dy comes a tile early: the first goes to prepare(box), and each staged one is the next tile's.
+template <int PARTS, class Multiply, class Prepare = bool>
+DEVICE void stream_tiles(const INPUT* x, const INPUT* dy, const Sizes& sizes, const Part& part, Multiply multiply,
+                         Prepare prepare = {}) {
+  constexpr bool DY_LEADS = !is_same<Prepare, bool>;
   INPUT* const ring = ptx::dynamic_shared<INPUT>();
   const u32 splits = sizes.splits;
   const auto prefetch_of = [&](u32 index, u32 stage) {
-    const Tile tile(index, sizes.dy);
+    const Tile tile(index, sizes.dy), dy_tile(index + DY_LEADS * splits, sizes.dy);
     INPUT* const boxes = ring + stage * STAGE_CELLS;
     return Prefetch<PARTS>{{boxes, x, sizes.x, tile.x_corner(sizes, part)},
-                           {boxes + XBox::CELLS, dy, sizes.dy, tile.dy_corner(sizes, part)}};
+                           {boxes + XBox::CELLS, dy, sizes.dy, dy_tile.dy_corner(sizes, part)}};
   };
 
+  INPUT* const last_dy = ring + STAGES * STAGE_CELLS - DyBox::CELLS;
+  if constexpr (DY_LEADS) {
+    Fetch<DyBox, INPUT, 1>(last_dy, dy, sizes.dy, Tile(part.split, sizes.dy).dy_corner(sizes, part)).during(0, [] {});
+    ptx::cp_async_commit();
+  }
   ROLLED for (u32 stage = 0; stage < STAGES - 1; ++stage) {
     const Prefetch<PARTS> prefetch = prefetch_of(part.split + stage * splits, stage);
     UNROLLED_FOR(i, PARTS) prefetch.during(i, [] {});
     ptx::cp_async_commit();
+  }
+  if constexpr (DY_LEADS) {
+    ptx::cp_async_wait<STAGES - 1>();
+    __syncthreads();
+    prepare(last_dy);
   }
 
   u32 stage = 0, idle_stage = STAGES - 1;

@@ -35,6 +35,7 @@ BACKWARD = [
     ("pool_backward_general", gp.max_pool2d, PLANES, 2),
     ("weight_grad_direct", gp.conv2d, PLANES, FILTERS),
     ("weight_grad_mma", gp.conv2d, *WIDE),
+    ("weight_grad_wgmma", gp.conv2d, *WIDE),
     ("weight_grad_wide", gp.conv2d, *WIDE),
 ]
 

@@ -28,6 +28,7 @@ TENSOR_CORE_LAYERS = {
     "exact, channels first": Layer(2, 16, 32, (11, 12), 3),
     "exact, channels last": Layer(2, 12, 20, (9, 11), 3, last=True, stride=2, border="symmetric"),
     "tf32, dilated": Layer(1, 8, 16, (13, 13), 3, "tf32", dilation=2),
+    "float64": Layer(2, 9, 19, (6, 9), (2, 3), "f64", padding=((3, 0), (0, 4))),
     "stem": Layer(2, 3, 16, (22, 24), 7, "f16", last=True, stride=2, padding=3),
     "patches": Layer(2, 3, 24, (32, 48), 16, "bf16", stride=16, padding=0),
     "pointwise": Layer(9, 40, 24, (6, 4), 1, "f16"),
@@ -85,8 +86,8 @@ def test_several_warps_share_a_tile(gpu):
 
 
 def test_a_repacked_layer_is_right(gpu):
-    layer = Layer(8, 1024, 1024, (3, 3), 1, "f16")
-    assert layer.plan(SMALL_H100).launches[0].entry != MMA
+    layer = Layer(8, 1024, 32, (3, 3), 3, "f16")
+    assert [launch.entry for launch in layer.plan(SMALL_H100).launches[:3]] == ["transform", "transform", MMA]
     check(gpu, None, layer, holes=True)
 
 

@@ -4,20 +4,20 @@ from dataclasses import replace
 
 import pytest
 
-from gpupool.cuda.plan.gpu import EXAMPLES, H100, T4
+from gpupool.cuda.plan.gpu import A100, EXAMPLES, H100, T4
 from tests.cuda.common import photograph_sizes
-from tests.cuda.weight_grad_cases import DIRECT, GENERAL, MMA, WIDE, Layer
+from tests.cuda.weight_grad_cases import DIRECT, GENERAL, MMA, WGMMA, WIDE, Layer
 
 RESNET = Layer(128, 64, 64, (56, 56), 3, "f16", last=True)
 LAYERS = {
-    "dense": (RESNET, MMA),
-    "dense, exact": (replace(RESNET, dtype="f32", last=False), MMA),
+    "dense": (RESNET, WGMMA),
+    "dense, exact": (replace(RESNET, dtype="f32", last=False), WGMMA),
     "stem": (Layer(128, 3, 64, (224, 224), 7, "f16", stride=2, padding=3), MMA),
     "patches": (Layer(64, 3, 768, (224, 224), 16, "bf16", stride=16, padding=0), MMA),
     "atrous": (Layer(8, 256, 256, (65, 65), 3, "f16", last=True, dilation=24), WIDE),
-    "tiny planes": (Layer(4096, 128, 128, (2, 2), 3, "tf32"), MMA),
+    "tiny planes": (Layer(4096, 128, 128, (2, 2), 3, "tf32"), WGMMA),
     "volume": (Layer(2, 32, 32, (64, 64, 64), 3, "f16"), MMA),
-    "float64": (replace(RESNET, dtype="f64"), DIRECT),
+    "float64": (replace(RESNET, dtype="f64"), MMA),
     "photographs": (Layer(8, 3, 8, (1080, 1920), 3), DIRECT),
     "depthwise": (Layer(128, 96, 96, (56, 56), 7, "bf16", last=True, groups=96), DIRECT),
     "depthwise 31x31": (Layer(64, 128, 128, (56, 56), 31, "f16", groups=128), DIRECT),
@@ -26,7 +26,7 @@ LAYERS = {
 
 
 def sums_of(plan):
-    return next(launch for launch in plan.launches if launch.entry in (DIRECT, MMA, WIDE))
+    return next(launch for launch in plan.launches if launch.entry in (DIRECT, MMA, WGMMA, WIDE))
 
 
 def variants(layers):
@@ -39,7 +39,9 @@ def test_a_usual_layer_fills_the_gpu_with_a_tiled_kernel(name, gpu):
     layer, kernel = LAYERS[name]
     plan = layer.plan(gpu)
     launch = sums_of(plan)
-    assert launch.entry == (DIRECT if gpu is T4 else MMA if kernel == WIDE and gpu is not H100 else kernel)
+    if gpu is T4 or (layer.dtype == "f64" and not gpu.has_fast_float64):
+        kernel = DIRECT
+    assert launch.entry == (MMA if kernel in (WGMMA, WIDE) and gpu is not H100 else kernel)
     assert launch.shared_bytes <= gpu.shared_bytes
     assert launch.grid[0] >= 0.7 * gpu.multiprocessors
     assert plan.scratch_bytes <= 64 * 2**20
@@ -48,7 +50,7 @@ def test_a_usual_layer_fills_the_gpu_with_a_tiled_kernel(name, gpu):
 @pytest.mark.parametrize("batch", [1, 64])
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 def test_the_unrolled_tile_is_bounded(batch, dtype):
-    tile = dict(sums_of(Layer(batch, 64, 64, (480, 641), 3, dtype).plan()).constants)
+    tile = dict(sums_of(Layer(batch, 64, 64, (480, 641), 3, dtype).plan(A100)).constants)
     products = tile["WARP_FILTERS"] * tile["WARP_CHANNELS"] * tile["TAPS_H"] * tile["TAPS_W"]
     products *= tile["DY_IMAGES"] * tile["DY_ROWS"] * tile["DY_COLUMNS"]
     assert products / (16 * 8 * (16 if dtype == "f16" else 4)) <= 340
@@ -77,7 +79,7 @@ def test_a_longer_sum_is_split_further():
 
 def test_only_a_wide_layer_with_odd_rows_of_halves_is_repacked():
     def is_repacked(layer):
-        return layer.plan().launches[0].entry != MMA
+        return layer.plan(A100).launches[0].entry != MMA
 
     odd = Layer(128, 512, 512, (7, 7), 3, "f16")
     assert is_repacked(odd)

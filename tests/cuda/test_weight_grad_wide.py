@@ -11,7 +11,7 @@ from gpupool.cuda.plan.launch import Declined
 from tests.cuda.common import noise
 from tests.cuda.hopper import assert_compiles_cleanly
 from tests.cuda.weight_grad_cases import MMA, WIDE, Layer, check, run
-from tests.emulator import ALL_ORDERS
+from tests.emulator import ALL_ORDERS, SMALL_H100
 
 SMALL = Layer(2, 64, 64, (7, 9), (1, 3), "f16", last=True)
 RESNET = Layer(128, 256, 256, (14, 14), 3, "f16", last=True)
@@ -50,6 +50,13 @@ def test_crops_and_slices_of_the_channels_with_a_stepped_float32_result(hopper):
     x, dy = replace(SMALL, channels=80, filters=80, sizes=(7, 11)).images()[0], replace(SMALL, filters=80).images()[1]
     dw = np.full((1, 64, 64, 1, 1, 6), np.nan, np.float32)[:, ::-1, ..., ::2]
     check(hopper, WIDE, SMALL, (x[:, 8:72, ..., 1:-1], dy[:, 16:]), tile=NARROW, dw=dw)
+
+
+def test_a_single_split_writes_a_channels_last_gradient_itself(hopper):
+    dw = np.moveaxis(np.full((1, 64, 1, 1, 3, 64), np.nan, np.float16), -1, 2)
+    check(hopper, WIDE, SMALL, tile=NARROW, dw=dw)
+    if hopper.name == "emulated":
+        assert hopper.xp.machine.launches[-1].entry == WIDE
 
 
 def test_the_gradient_of_a_transposed_convolution(hopper):
@@ -96,8 +103,19 @@ def test_a_wide_layer_fills_the_gpu_with_modest_scratch(layer):
 
 
 def test_narrow_layers_and_other_gpus_stay_on_mma():
-    assert replace(RESNET, filters=64).plan().chosen == replace(RESNET, groups=8).plan().chosen == (MMA,)
+    assert replace(RESNET, filters=32).plan().chosen == replace(RESNET, groups=8).plan().chosen == (MMA,)
     assert RESNET.plan(A100).chosen == RESNET.plan(B200).chosen == (MMA,)
+
+
+def test_channels_first_is_copied_only_where_the_copies_are_small_beside_the_products():
+    assert replace(RESNET, last=False, channels=512, filters=512, sizes=(7, 7)).plan().chosen == (WIDE,)
+    assert replace(RESNET, last=False, channels=128, sizes=(56, 56), kernel=1).plan().chosen != (WIDE,)
+
+
+def test_a_layer_that_is_copied_to_channels_last_is_right(hopper):
+    layer = Layer(6, 256, 256, (3, 3), (1, 3), "f16")
+    assert layer.plan(SMALL_H100).chosen == (WIDE,)
+    check(hopper, None, layer, holes=True)
 
 
 def test_a_block_adds_a_bounded_number_of_positions():

@@ -13,7 +13,13 @@ from gpupool.cuda.plan.pooling import (
     pool_wide,
     pool_wide_argmax,
 )
-from gpupool.cuda.plan.weight_grad import weight_grad_direct, weight_grad_general, weight_grad_mma, weight_grad_wide
+from gpupool.cuda.plan.weight_grad import (
+    weight_grad_direct,
+    weight_grad_general,
+    weight_grad_mma,
+    weight_grad_wgmma,
+    weight_grad_wide,
+)
 
 CONVOLUTION: tuple[ModuleType, ...] = (conv_wide, conv_wgmma, conv_mma, conv_direct, conv_general)
 POOLING: tuple[ModuleType, ...] = (pool, pool_wide, pool_bins, pool_general)
@@ -24,7 +30,13 @@ UNPOOLING: tuple[ModuleType, ...] = (
     pool_bins_backward,
     pool_backward_general,
 )
-WEIGHT_GRADIENT: tuple[ModuleType, ...] = (weight_grad_wide, weight_grad_mma, weight_grad_direct, weight_grad_general)
+WEIGHT_GRADIENT: tuple[ModuleType, ...] = (
+    weight_grad_wide,
+    weight_grad_wgmma,
+    weight_grad_mma,
+    weight_grad_direct,
+    weight_grad_general,
+)
 
 
 def name(kernel: ModuleType) -> str:

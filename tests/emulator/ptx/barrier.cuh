@@ -46,14 +46,14 @@ inline void mbarrier_wait(u64* barrier, u32 parity) {
   }
 }
 
-template <int THREADS>
+template <int COUNT>
 void bar_sync(int barrier) {
-  emu::meet(barrier, THREADS, "bar.sync");
+  emu::meet(barrier, COUNT, "bar.sync");
 }
 
-template <int THREADS>
+template <int COUNT>
 void bar_arrive(int barrier) {
-  emu::meet(barrier, THREADS, "bar.sync", false);
+  emu::meet(barrier, COUNT, "bar.sync", false);
 }
 
 inline void fence_proxy_async() {}

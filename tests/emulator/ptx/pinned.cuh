@@ -9,4 +9,9 @@ Element* pinned(Element* pointer) {
   return pointer;
 }
 
+template <class Element>
+Element* pinned_in_shared(Element* pointer) {
+  return pointer;
+}
+
 }  // namespace ptx

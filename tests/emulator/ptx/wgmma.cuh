@@ -61,6 +61,19 @@ struct TransposedMatrix : Matrix {
   }
 };
 
+// A thread's sums, from its two rows of the left operand.
+template <Operand TYPE, int SUMS, class Right>
+void multiply_rows(float (&d)[SUMS], const Terms (&rows)[2], const Right& b, bool accumulate) {
+  for (u32 i = 0; i < SUMS / 2; ++i) {
+    const Terms column = b.terms(i / 2 * 8 + emu::thread % 4 * 2 + i % 2);
+    for (u32 half = 0; half < 2; ++half) {
+      float& sum = d[i / 2 * 4 + 2 * half + i % 2];
+      sum = emu::multiply_add(emu::Format(TYPE), rows[half].low, rows[half].high, column.low, column.high,
+                              accumulate ? sum : 0);
+    }
+  }
+}
+
 // The ISA joins only the lanes of each warp here, and joining all four warps would hide races between them.
 template <Operand TYPE, bool TRANSPOSED = false, int SUMS>
 void wgmma(float (&d)[SUMS], u64 a_descriptor, u64 b_descriptor, bool accumulate) {
@@ -68,15 +81,7 @@ void wgmma(float (&d)[SUMS], u64 a_descriptor, u64 b_descriptor, bool accumulate
   const Either<TRANSPOSED, TransposedMatrix, Matrix> a(a_descriptor, 64), b(b_descriptor, 2 * SUMS);
   emu::later(emu::PRODUCTS + emu::thread, [&d, accumulate, a, b] {
     const u32 lane = emu::thread % 32, row = emu::thread / 32 % 4 * 16 + lane / 4;
-    const Terms rows[2] = {a.terms(row), a.terms(row + 8)};
-    for (u32 i = 0; i < SUMS / 2; ++i) {
-      const Terms column = b.terms(i / 2 * 8 + lane % 4 * 2 + i % 2);
-      for (u32 half = 0; half < 2; ++half) {
-        float& sum = d[i / 2 * 4 + 2 * half + i % 2];
-        sum = emu::multiply_add(emu::Format(TYPE), rows[half].low, rows[half].high, column.low, column.high,
-                                accumulate ? sum : 0);
-      }
-    }
+    multiply_rows<TYPE>(d, {a.terms(row), a.terms(row + 8)}, b, accumulate);
   });
 }
 

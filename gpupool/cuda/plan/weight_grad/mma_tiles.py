@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpupool.cuda.plan.gpu import WARP
 from gpupool.cuda.plan.launch import even_part, power_of_two_below, round_up
-from gpupool.cuda.plan.tensor_cores import FLUSH_TERMS, Math
+from gpupool.cuda.plan.tensor_cores import F64, FLUSH_TERMS, Math
 from gpupool.cuda.plan.weight_grad.box import Box, Reading, Sides
 from gpupool.cuda.plan.weight_grad.stream import (
     Outline,
@@ -24,9 +24,9 @@ from gpupool.problem import ceil_div
 
 OCTET = 8
 _MMA_FILTERS = 16
-_MMA_CLOCKS = 6.2  # for which mma.sync holds a scheduler of an H100
+_MMA_CLOCKS, _FLOAT64_CLOCKS = 6.2, 32  # for which a product holds a scheduler of an H100
 _BRANCH_CLOCKS = 6
-_ENCODING_INSTRUCTIONS = {"TF32": 1.5, "Exact": 5}  # of a float32 cell
+ENCODING_INSTRUCTIONS = {"TF32": 1.5, "Exact": 5}  # of a cell
 _MOST_PRODUCTS = 42  # of a warp in one step; each has four sums
 _MOST_INSTRUCTIONS = 340  # mma.sync of a tile, which is unrolled
 _MOST_STEPS = 16
@@ -74,6 +74,8 @@ class _Gather(NamedTuple):
         """Of issue and of shared memory, for one row."""
         octets, halves = ceil_div(self.channels * self.taps, OCTET), how.itemsize == 2
         whole, planes = self.channels % OCTET == 0, self.box.layout == "Planes"
+        if how is F64:
+            return 2 * octets, 4 * octets * (math.gcd(self.stride, 4) if planes else 1)
         aligned = planes and self.taps == self.stride == 1 and not self.box.skip and not self.box.sides.columns % OCTET
         if halves and whole and (aligned or self.box.layout == "Pixels"):
             return ceil_div(octets, 2), 4 * ceil_div(octets, 2)
@@ -85,7 +87,7 @@ class _Gather(NamedTuple):
         conflicts = math.gcd(self.stride, 4) if in_pairs else 1 if whole else 2
         if halves:
             return loads + 2 * octets, loads * conflicts
-        return loads + cells * _ENCODING_INSTRUCTIONS[how.name], loads * conflicts * (2 if in_pairs else 1)
+        return loads + cells * ENCODING_INSTRUCTIONS[how.name], loads * conflicts * (2 if in_pairs else 1)
 
 
 def stream_of(outline: Outline, how: Math, tile: Tile) -> Stream:
@@ -95,11 +97,12 @@ def stream_of(outline: Outline, how: Math, tile: Tile) -> Stream:
     threads = WARP * tile.filter_warps * tile.channel_warps
     width = outline.axes[2]
     stride = width.stride // column_gap(outline, tile.taps_w)
-    readings = Reading(2, OCTET, how.unit, stride), Reading(2, OCTET, how.unit, 1)
+    reading = Reading(1, 4, 4, 1) if how is F64 else Reading(2, OCTET, how.unit, 1)
+    readings = reading._replace(cluster=stride), reading
     x, dy = boxes_of(outline, part, Sides(tile.images, filters, tile.rows, tile.columns), readings, threads)
     gathers = _Gather(x, tile.warp_channels, tile.taps_w, stride, width.dilation), _Gather(dy, tile.warp_filters)
     positions = tile.images * tile.rows * tile.columns
-    steps = positions // (2 * how.unit)
+    steps = positions // how.terms
     issue, banks = _tile_clocks(outline, how, tile, steps, *gathers)
     work = Work(threads, _registers(how, tile), issue, banks, steps, tiles_a_sum=LONGEST_SUM // positions)
     return Stream(outline, part, x, dy, work)
@@ -113,15 +116,21 @@ def _tile_clocks(outline: Outline, how: Math, tile: Tile, steps: int, x: _Gather
     (x_issue, x_banks), (dy_issue, dy_banks) = x.clocks(how), dy.clocks(how)
     masking = 2 * tile.octets * bool(width.out % tile.columns)
     flushing = 4 * tile.products * ceil_div(steps * OCTET, FLUSH_TERMS) * (how.parts - 1)
-    multiplying = tile.products * how.parts * _MMA_CLOCKS + _BRANCH_CLOCKS * bool(height.out % tile.rows)
+    product_clocks = _FLOAT64_CLOCKS if how is F64 else how.parts * _MMA_CLOCKS
+    multiplying = tile.products * product_clocks + _BRANCH_CLOCKS * bool(height.out % tile.rows)
     issue = steps * (multiplying + dy_issue) + x_rows * (x_issue + masking) + flushing
     return issue, steps * dy_banks + x_rows * x_banks
+
+
+def _doubling(how: Math) -> int:
+    """The instructions of a product, and the registers of a sum or an operand: two if exact or float64."""
+    return max(how.parts, how.itemsize // 4)
 
 
 def _registers(how: Math, tile: Tile) -> int:
     operands = 2 * (tile.taps_h * tile.octets + tile.warp_filters // OCTET)
     own_offsets = tile.octets if tile.warp_channels % OCTET else 0
-    return (4 * tile.products + operands) * how.parts + own_offsets + _ADDRESS_REGISTERS
+    return (4 * tile.products + operands) * _doubling(how) + own_offsets + _ADDRESS_REGISTERS
 
 
 @functools.lru_cache(256)
@@ -156,7 +165,7 @@ def _warp_weights(outline: Outline, how: Math) -> Iterator[Tile]:
     column_taps = {even_part(width.kernel, 9), min(width.kernel, 16)}
     if width.dilation > 1 or width.stride >= width.kernel:
         column_taps.add(1)
-    most = _MOST_PRODUCTS // how.parts
+    most = _MOST_PRODUCTS // _doubling(how)
     fewest = most / 4 if filters * channels >= _WIDE_LAYER else 1
     tiles = itertools.starmap(Tile, itertools.product(row_taps, column_taps, filter_counts, channel_counts))
     return (tile for tile in tiles if fewest <= tile.products <= most)
@@ -175,23 +184,23 @@ def _with_warps(outline: Outline, tile: Tile) -> Iterator[Tile]:
 
 def _with_positions(outline: Outline, how: Math, tile: Tile) -> Iterator[Tile]:
     """From the largest down. Tall tiles come first where rows of taps share rows of x."""
-    longest = min(max(_MOST_INSTRUCTIONS // (tile.products * how.parts), 1), _MOST_STEPS)
+    longest = min(max(_MOST_INSTRUCTIONS // (tile.products * _doubling(how)), 1), _MOST_STEPS)
     shapes: dict[tuple[int, int, int], None] = {}
     for steps in (longest, ceil_div(longest, 2), ceil_div(longest, 4), 1):
         heights = [ceil_div(steps, share) for share in ((1, 2, 4) if tile.taps_h > 1 else (steps, 2, 1))]
-        for rows in (_rows_within(outline, most) for most in heights):
-            shapes |= {(images, rows, columns): None for images, columns in _spreads(outline, how, steps // rows)}
+        for rows in (rows_within(outline, most) for most in heights):
+            shapes |= {(images, rows, columns): None for images, columns in spreads(outline, how, steps // rows)}
     return (replace(tile, images=images, rows=rows, columns=columns) for images, rows, columns in shapes)
 
 
-def _rows_within(outline: Outline, most: int) -> int:
+def rows_within(outline: Outline, most: int) -> int:
     """A plane of unknown size is likeliest to be a multiple of a power of two."""
     return even_part(outline.axes[1].out, most if outline.fixed else power_of_two_below(most))
 
 
-def _spreads(outline: Outline, how: Math, passes: int) -> Iterator[tuple[int, int]]:
+def spreads(outline: Outline, how: Math, passes: int) -> Iterator[tuple[int, int]]:
     """The (images, columns) that fill at most so many instructions' positions in a row."""
-    width, spots = outline.axes[2].out, 2 * how.unit
+    width, spots = outline.axes[2].out, how.terms
     widest = spots * even_part(ceil_div(width, spots), passes)
     for columns in (widest, 2 * spots, spots, OCTET, *([4] if width <= 4 else [])):
         images = min(passes * spots // columns, passes * spots if outline.mixes_images else 1)

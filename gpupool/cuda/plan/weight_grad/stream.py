@@ -13,7 +13,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from gpupool import dtypes
-from gpupool.cuda.plan.gpu import SCHEDULERS, THREAD_REGISTERS, WARP, Gpu
+from gpupool.cuda.plan.gpu import BANK_ROW_BYTES, SCHEDULERS, THREAD_REGISTERS, WARP, Gpu
 from gpupool.cuda.plan.launch import (
     LARGEST_GRID,
     Constants,
@@ -24,6 +24,7 @@ from gpupool.cuda.plan.launch import (
     flatten,
     per_axis,
     require,
+    round_up,
     type_name,
     window_constants,
 )
@@ -153,6 +154,9 @@ class Work(NamedTuple):
     copy_parts: int  # into which the copies of a tile are split
     tiles_a_sum: int  # the most that one chain of additions may take before it loses accuracy
     least_shared_bytes: int = 0
+    more_shared_bytes: int = 0  # after the stages
+    tensor_clocks: float = 0  # of a block's wgmmas, which run beside its other instructions
+    draining_clocks: float = 0  # for which a lone block leaves the tensor cores idle between tiles
 
 
 def window_gap(axis: Axis, taps: int) -> int:
@@ -212,7 +216,8 @@ class Stream:
         return ceil_div(self.work.threads, WARP)
 
     def shared_bytes(self, stages: int) -> int:
-        return max(stages * (self.x.cells + self.dy.cells) * self.x.source.itemsize, self.work.least_shared_bytes)
+        ring = stages * (self.x.cells + self.dy.cells) * self.x.source.itemsize
+        return max(round_up(ring, BANK_ROW_BYTES) + self.work.more_shared_bytes, self.work.least_shared_bytes)
 
     def _resident(self, stages: int) -> int:
         fitting = self.outline.gpu.resident_blocks_of_warps(self.warps, self.registers, self.shared_bytes(stages))
@@ -240,7 +245,10 @@ class Stream:
         return math.prod(map(ceil_div, (batch, *(axis.out for axis in axes)), (images, 1, rows, columns)))
 
     def round_clocks(self, resident: int) -> float:
-        """For each of `resident` blocks to take one tile. The four limits overlap, but not perfectly."""
+        """For each of `resident` blocks to take one tile. The limits overlap, but not perfectly."""
+        return float(sum(limit**3 for limit in self._limits(resident)) ** (1 / 3)) + self.work.draining_clocks
+
+    def _limits(self, resident: int) -> tuple[float, ...]:
         work, boxes, warps = self.work, (self.x, self.dy), resident * self.warps
         waits = not all(map(self.is_asynchronous, boxes))
         copying = sum(box.copies * (_COPY_INSTRUCTIONS + 2 * (not self.is_asynchronous(box))) for box in boxes)
@@ -248,7 +256,7 @@ class Stream:
         banks = warps * (work.bank_clocks + sum(box.copies * max(box.unit_bytes // 2, 3) for box in boxes))
         fetching = resident * sum(box.fetched_bytes for box in boxes) / _FETCHED_BYTES_A_CLOCK
         latency = MEMORY_LATENCY * (0.7 * work.copy_parts + 0.5 if waits else 1.5 / (self.stages - 1))
-        return float((issue**3 + banks**3 + fetching**3 + latency**3) ** (1 / 3))
+        return issue, banks, fetching, latency, resident * work.tensor_clocks
 
     def schedule(self, batch: int, axes: tuple[Axis, ...]) -> tuple[float, int]:
         """The least clocks for so many positions, and the number of splits that gives them."""

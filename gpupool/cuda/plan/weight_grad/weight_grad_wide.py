@@ -7,20 +7,25 @@ from gpupool import dtypes
 from gpupool.cuda.plan import copy_engine
 from gpupool.cuda.plan.copy_engine import LARGEST_COUNT, ROW_BYTES, ROW_CELLS, THREADS
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import Context, Launch, constants, counted, divider, flatten, require
+from gpupool.cuda.plan.launch import Context, Launch, constants, counted, divider, flatten, require, type_name
 from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK
 from gpupool.cuda.plan.steps import WeightGradientStep
 from gpupool.cuda.plan.tensor_cores import BF16, F16, UNIT_BYTES
+from gpupool.cuda.plan.weight_grad import mma_tiles, wgmma_tiles
+from gpupool.cuda.plan.weight_grad.choice import choose
 from gpupool.cuda.plan.weight_grad.finish import partial_sums
 from gpupool.cuda.plan.weight_grad.mma_tiles import LONGEST_SUM
+from gpupool.cuda.plan.weight_grad.repack import CLEAR_GAIN, repacked
 from gpupool.problem import ceil_div
 from gpupool.views import View
 
 _STEP_POSITIONS = 64
-_NOMINAL_POSITIONS = 2**16  # by which the tile is chosen, so that no batch or plane causes a compile
-_PARTIAL_ORDER = (0, 1, 3, 4, 5, 2)  # channels last
+# The tile is chosen for a layer of so many products, and no real batch or plane, so that those cause no compile.
+_NOMINAL_PRODUCTS = 2**34
+_PARTIAL_ORDER = (0, 1, 3, 4, 5, 2)  # of dw's axes: channels last
 _BLOCK_CLOCKS = 2000  # until the first stage is full
 _SPARE_WAVES = 2  # that more splits may add to even out the last one, each at the price of its partial sums
+_BESIDE_STREAMS = 0.85  # The copy engine gets more from L2 than `stage_clocks` allows it.
 # Below these, weight_grad_mma is as fast. Where windows overlap, it fetches a cell once for all taps.
 _FEWEST_PRODUCTS_A_BYTE = 24
 _FEWEST_IF_WINDOWS_OVERLAP = 28
@@ -49,18 +54,41 @@ _TILES = (Tile(1, 4), Tile(2, 2), Tile(1, 3), Tile(1, 2), Tile(2, 1))
 
 
 def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
+    packed = repacked(step, () if step.channels_last or context.forced else ("x", "dy"), context)
+    tile = _choose(packed.step, context)
+    if packed.copies:
+        clocks = _clocks(tile, _parts(step, tile) * tile.splits, copy_engine.positions(step.dy), context.gpu)
+        is_faster = _BESIDE_STREAMS * clocks + packed.clocks < CLEAR_GAIN * _streaming_clocks(step, context)
+        context.prefer(is_faster, "it would not repay copies to channels-last")
+    if tile.splits == 1 and _lies_as_partial_sums(step.dw):
+        return [*packed.copies, _launch(packed.step, tile, step.dw, context.gpu)]
+    partials, finish = partial_sums(step.x.dtype, step.dw, context, tile.splits, _PARTIAL_ORDER, any_steps=False)
+    return [*packed.copies, _launch(packed.step, tile, partials, context.gpu), *finish]
+
+
+def _lies_as_partial_sums(dw: View) -> bool:
+    """Dense and channels-last, with pairs of channels aligned."""
+    return dw.is_dense(*_PARTIAL_ORDER) and dw.vector_width(_PARTIAL_ORDER[-1]) > 1
+
+
+def _streaming_clocks(step: WeightGradientStep, context: Context) -> float:
+    wgmma = choose(step, context, wgmma_tiles.best_tile, wgmma_tiles.stream_of)
+    mma = choose(step, context, mma_tiles.best_tile, mma_tiles.stream_of)
+    return min((choice.clocks for choice in (wgmma, mma) if choice), default=math.inf)
+
+
+def _choose(step: WeightGradientStep, context: Context) -> Tile:
     copy_engine.accept(step.problem, step.x, step.dy, step.groups, context.gpu)
     is_float = dtypes.is_float(step.x.dtype)
     require(is_float and dtypes.accumulator(step.x.dtype, step.dw.dtype) == dtypes.FLOAT32, "it sums in float32")
-    tile = _quickest(step, _TILES, _NOMINAL_POSITIONS, context.gpu)
+    tile = _quickest(step, _TILES, ceil_div(_NOMINAL_PRODUCTS, step.dw.size), context.gpu)
     products_a_byte = step.dw.size * _STEP_POSITIONS / (_parts(step, tile) * tile.stage_bytes)
     overlap = step.problem.taps > math.prod(axis.stride for axis in step.problem.axes)
     fewest = _FEWEST_IF_WINDOWS_OVERLAP if overlap else _FEWEST_PRODUCTS_A_BYTE
     context.prefer(products_a_byte >= fewest, "with so few filters or channels it would wait for L2")
     tile = context.tile(_quickest(step, (tile,), copy_engine.positions(step.dy), context.gpu))
     require(tile.splits <= _steps(step), "a split would be empty")
-    partials, finish = partial_sums(step.x.dtype, step.dw, context, tile.splits, _PARTIAL_ORDER, any_steps=False)
-    return [_launch(step, tile, partials, context.gpu), *finish]
+    return tile
 
 
 def _launch(step: WeightGradientStep, tile: Tile, partials: View, gpu: Gpu) -> Launch:
@@ -74,6 +102,7 @@ def _launch(step: WeightGradientStep, tile: Tile, partials: View, gpu: Gpu) -> L
     shared_bytes = stages * stage_bytes
     macros = constants(
         MATH=f"Math::{(BF16 if dtypes.is_bfloat16(step.x.dtype) else F16).name}",
+        OUTPUT=type_name(partials.dtype),
         FILTER_BLOCKS=tile.filter_blocks,
         X_PANELS=tile.panels,
         HAS_DEPTH=step.problem.has_depth,
