@@ -1,19 +1,37 @@
 """Gathers a block's cells as the matrices that a `Lowering` multiplies by the weights."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpupool import dtypes
+from gpupool.problem import Axis
 from gpupool.reference import borders, loops
 from gpupool.reference.lowering import Lowering, Taps, is_sparse
-from gpupool.views import Order, inverse
+from gpupool.views import Order, Shape, dense_steps
 
 GROUP, CHANNEL, SAMPLE, LAYER, ROW, COLUMN, LAYER_TAP, ROW_TAP, COLUMN_TAP = range(9)
-_WINDOW_AXES = (SAMPLE, LAYER, ROW, COLUMN)
+_WINDOW_AXES: Order = (SAMPLE, LAYER, ROW, COLUMN)
+
+
+class _View(NamedTuple):
+    shape: Shape
+    steps: Shape
+
+
+class _Geometry(NamedTuple):
+    """How the cells under a box of windows lie in a patch, and how they are gathered from it."""
+
+    along: Sequence[Taps]
+    is_sparse: bool  # then the patch holds each window's taps side by side, and no cells between them
+    order: Order
+    windows: _View  # of the patch, with all nine axes in the order of the gathered copy
+    columns: _View  # of that copy
 
 
 class Patch:
@@ -23,45 +41,47 @@ class Patch:
         self, lowering: Lowering, x: NDArray[Any], windows: Sequence[range], border: str, dtype: dtypes.DType
     ) -> None:
         """`x` is (groups, channels, N, D, H, W)."""
-        self._lowering = lowering
-        self._along: Sequence[Taps] = lowering.gathered([len(run) for run in windows])
-        self._rows = len(windows[1])
+        self._geometry = geometry = _geometry(lowering, x.shape[:3], tuple(map(len, windows)))
         starts = [axis.start(run.start) for axis, run in zip(lowering.axes, windows, strict=True)]
-        box = [range(start, start + along.reach) for start, along in zip(starts, self._along, strict=True)]
-        order = _patch_order(lowering)
-        if is_sparse(self._along):
-            taps = [_positions(start, along) for start, along in zip(starts, self._along, strict=True)]
-            self.cells = loops.dense(borders.gather(x, taps, border).transpose(order), dtype)
-            self._along = [Taps(along.count, along.taps, along.taps, 1) for along in self._along]
+        box = [range(start, start + along.reach) for start, along in zip(starts, geometry.along, strict=True)]
+        if geometry.is_sparse:
+            cells = borders.gather(x, list(map(_positions, starts, geometry.along)), border)
         elif all(run.start >= 0 and run.stop <= size for run, size in zip(box, x.shape[3:], strict=True)):
-            self.cells = loops.dense(x[(..., *(slice(run.start, run.stop) for run in box))].transpose(order), dtype)
+            cells = x[(..., *[slice(run.start, run.stop) for run in box])]
         else:
-            shape = (*x.shape[:3], *map(len, box))
-            self.cells = np.empty([shape[dim] for dim in order], dtype)
-            borders.copy_box(x, box, border, self.cells.transpose(inverse(order)))
+            cells = loops.empty((*x.shape[:3], *map(len, box)), dtype, geometry.order)
+            borders.copy_box(x, box, border, cells)
+        self.cells = loops.dense(cells.transpose(geometry.order), dtype)
 
     def columns(self, cells: NDArray[Any]) -> NDArray[Any]:
         """(groups, products, terms, positions), from `self.cells` or from a dense array made of them."""
-        lowering, windows = self._lowering, self._windows(cells)
-        terms, groups = term_order(lowering), len(windows)
-        count = math.prod([windows.shape[dim] for dim in terms])
-        # With a product for each row, the rows stand where their taps would, so the next matrix starts `stride` later.
-        terms, places = ((ROW, *terms), (SAMPLE, LAYER, COLUMN)) if lowering.by_rows else (terms, _WINDOW_AXES)
-        gathered = loops.dense(windows.transpose(GROUP, *(places + terms if lowering.by_pixels else terms + places)))
-        positions, rows = math.prod([windows.shape[dim] for dim in places]), lowering.axes[1]
-        group_step = gathered.size // groups
-        term_step, position_step = (1, group_step // positions) if lowering.by_pixels else (positions, 1)
-        products, length = (self._rows, rows.kernel * count) if lowering.by_rows else (1, count)
-        steps = (group_step, rows.stride * count * term_step, term_step, position_step)
-        return loops.strided(gathered, (groups, products, length, positions), steps)
+        gathered = loops.dense(loops.strided(cells, *self._geometry.windows))
+        return loops.strided(gathered, *self._geometry.columns)
 
-    def _windows(self, cells: NDArray[Any]) -> NDArray[Any]:
-        """A view with all nine axes."""
-        dims = inverse(_patch_order(self._lowering))
-        shape, steps = [cells.shape[dim] for dim in dims[:3]], [math.prod(cells.shape[dim + 1 :]) for dim in dims]
-        counts, taps, strides, dilations = zip(*self._along, strict=True)
-        window_steps, tap_steps = (map(int.__mul__, steps[3:], factors) for factors in (strides, dilations))
-        return loops.strided(cells, (*shape, *counts, *taps), (*steps[:3], *window_steps, *tap_steps))
+
+@functools.lru_cache(256)
+def _geometry(lowering: Lowering, planes: Shape, counts: Shape) -> _Geometry:
+    along, order = lowering.gathered(counts), _patch_order(lowering)
+    sparse = is_sparse(along)
+    packed = [Taps(axis.count, axis.taps, axis.taps, 1) for axis in along] if sparse else along
+    cell_steps = dense_steps((*planes, *(axis.reach for axis in packed)), order)
+    places, taps, strides, dilations = zip(*packed, strict=True)
+    window_steps, tap_steps = (map(operator.mul, cell_steps[3:], factors) for factors in (strides, dilations))
+    shape, steps = (*planes, *places, *taps), (*cell_steps[:3], *window_steps, *tap_steps)
+
+    # With a product for each row, the rows stand where their taps would, so the next matrix starts `stride` later.
+    terms, positions = term_order(lowering), _WINDOW_AXES
+    count, products, rows = math.prod(shape[dim] for dim in terms), 1, Axis()
+    if lowering.by_rows:
+        terms, positions, products, rows = (ROW, *terms), (SAMPLE, LAYER, COLUMN), counts[1], lowering.axes[1]
+    dims = (GROUP, *(positions + terms if lowering.by_pixels else terms + positions))
+    windows = _View(tuple(shape[dim] for dim in dims), tuple(steps[dim] for dim in dims))
+
+    width, group_step = math.prod(shape[dim] for dim in positions), math.prod(shape[1:])
+    term_step, position_step = (1, group_step // width) if lowering.by_pixels else (width, 1)
+    column_steps = (group_step, rows.stride * count * term_step, term_step, position_step)
+    columns = _View((planes[0], products, rows.kernel * count, width), column_steps)
+    return _Geometry(along, sparse, order, windows, columns)
 
 
 def term_order(lowering: Lowering) -> Order:
@@ -74,7 +94,7 @@ def term_order(lowering: Lowering) -> Order:
 def _patch_order(lowering: Lowering) -> Order:
     if lowering.by_pixels:
         return GROUP, SAMPLE, LAYER, ROW, COLUMN, CHANNEL
-    if lowering.by_rows:
+    if lowering.reads_by_rows:
         return GROUP, ROW, CHANNEL, SAMPLE, LAYER, COLUMN
     return GROUP, CHANNEL, SAMPLE, LAYER, ROW, COLUMN
 

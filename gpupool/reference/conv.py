@@ -18,7 +18,7 @@ from gpupool.reference import blocks, loops, lowering
 from gpupool.reference.activations import activate
 from gpupool.reference.columns import CHANNEL, COLUMN_TAP, LAYER_TAP, ROW_TAP, Patch, term_order
 from gpupool.reference.pool import pool, pooled_blocks
-from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, inverse
+from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST
 
 _WEIGHT_AXES = {CHANNEL: 2, LAYER_TAP: 3, ROW_TAP: 4, COLUMN_TAP: 5}
 _MANY_FILTERS = 16  # as the innermost axis, they make runs that are long enough to pool
@@ -29,22 +29,22 @@ def convolve(
 ) -> None:
     wide = problem.accumulator(x.dtype, y.dtype)
     if problem.pool is None:
-        filters = _Filters(_Blocks(problem, x, weight, y, wide, allows_bands=True), weight, bias)
+        filters = _Filters(_Blocks(problem, x, weight, y, wide, is_gradient=False), weight, bias)
         filters.apply(x, y, (0, 0, 0))
         return
     order = CHANNELS_LAST if _is_last(y, 1) and y.shape[1] >= _MANY_FILTERS else CHANNELS_FIRST
     fused, most_cells = None, blocks.BYTES // wide.itemsize
     for windows, (samples, _, *cells), axes in pooled_blocks(problem.pool, y.shape, (0, 2, 3, 4), most_cells):
         shape = (samples.stop - samples.start, y.shape[1], *(axis.size for axis in axes[2:]))
-        unpooled = np.empty([shape[dim] for dim in order], wide).transpose(inverse(order))
+        unpooled = loops.empty(shape, wide, order)
         if unpooled.size:
-            fused = fused or _Filters(_Blocks(problem, x, weight, unpooled, wide, allows_bands=True), weight, bias)
+            fused = fused or _Filters(_Blocks(problem, x, weight, unpooled, wide, is_gradient=False), weight, bias)
             fused.apply(x[samples], unpooled, [run.start for run in cells])
         pool(replace(problem.pool, axes=axes[2:]), unpooled, y[windows])
 
 
 def weight_gradient(problem: Convolution, x: NDArray[Any], dy: NDArray[Any], dw: NDArray[Any]) -> None:
-    cuts = _Blocks(problem, x, dw, dy, dtypes.accumulator(x.dtype, dw.dtype), allows_bands=False)
+    cuts = _Blocks(problem, x, dw, dy, dtypes.accumulator(x.dtype, dw.dtype), is_gradient=True)
     by_term = cuts.by_term(dw)
     totals = np.zeros((*dw.shape[:2], math.prod(dw.shape[2:])))
     for groups, patch, part in cuts.of(x, dy, (0, 0, 0)):
@@ -57,8 +57,7 @@ def weight_gradient(problem: Convolution, x: NDArray[Any], dy: NDArray[Any], dw:
 
 def _is_last(array: NDArray[Any], channel_axis: int) -> bool:
     """Whether the channels are innermost in memory."""
-    steps = [abs(step) for step, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
-    return array.shape[channel_axis] > 1 and abs(array.strides[channel_axis]) == min(steps)
+    return array.shape[channel_axis] > 1 and abs(array.strides[channel_axis]) == min(map(abs, array.squeeze().strides))
 
 
 def _as_matrices(sums: NDArray[Any]) -> NDArray[Any]:
@@ -75,12 +74,12 @@ class _Blocks:
         weight: NDArray[Any],
         y: NDArray[Any],
         dtype: dtypes.DType,
-        allows_bands: bool,
+        is_gradient: bool,
     ) -> None:
         self._groups, filters, channels = weight.shape[:3]
         orders = _is_last(x, 1), _is_last(y, 1), _is_last(weight, 2)
         extents = (self._groups, len(y), *y.shape[2:])
-        task = lowering.Task(problem.axes, extents, filters, channels, dtype.itemsize, *orders, allows_bands)
+        task = lowering.Task(problem.axes, extents, filters, channels, dtype.itemsize, *orders, is_gradient)
         self.lowering, self._sides = lowering.choose(task, 2 * blocks.BYTES)
         self.problem = problem
         self.dtype = dtype
@@ -105,9 +104,8 @@ class _Blocks:
         """An array for the sums of `part`, with rows of `width`, that BLAS can take as matrices. It may be `part`."""
         if width == part.shape[-1] and part.dtype == self.dtype and _are_matrices(part, self.filters_are_last):
             return part
-        if not self.filters_are_last:
-            return np.empty((*part.shape[:-1], width), self.dtype)
-        return np.empty((*part.shape[:2], *part.shape[3:], part.shape[2]), self.dtype).transpose(0, 1, 6, 2, 3, 4, 5)
+        order = (0, 1, 3, 4, 5, 6, 2) if self.filters_are_last else None
+        return loops.empty((*part.shape[:-1], width), self.dtype, order)
 
 
 def _are_matrices(sums: NDArray[Any], filters_are_last: bool) -> bool:

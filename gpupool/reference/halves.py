@@ -1,6 +1,5 @@
 """float16 and bfloat16 by their bits. NumPy converts and compares them one at a time, but integers many at once."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ KEY: dtypes.DType = np.dtype(np.int16)
 _FLOAT16_OVERFLOW = 65520  # the least number that rounds to infinity
 _FRACTION_BITS = 23  # of float32, of which float16 drops 13 and bfloat16 16
 _DROPPED_BITS = 13
+_FLOAT16_EXPONENT = 0x1F << (_FRACTION_BITS - _DROPPED_BITS)
+_FLOAT32_EXPONENT = 0xFF << _FRACTION_BITS
 _LEAST_NORMAL_FLOAT16 = (127 - 14) << _FRACTION_BITS
 
 
@@ -22,16 +23,20 @@ def is_half(dtype: dtypes.DType) -> bool:
 
 def widened(halves: NDArray[Any]) -> NDArray[Any]:
     """As float32."""
+    short = halves.astype(dtypes.native(halves.dtype), copy=False).view(np.int16)
+    bits = short.astype(np.int32)
     if dtypes.is_bfloat16(halves.dtype):
-        bits = halves.astype(dtypes.native(halves.dtype), copy=False).view(np.uint16).astype(np.uint32)
         bits <<= 16
         return bits.view(np.float32)
-    return _every_value(halves.dtype).take(halves.view(np.uint16), mode="wrap")
-
-
-@functools.cache
-def _every_value(dtype: dtypes.DType) -> NDArray[np.float32]:
-    return np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+    # With its fields in float32's places, a number is too small by the difference of the exponents' biases.
+    bits <<= _DROPPED_BITS
+    bits &= ~(0b111 << 28)  # copies of the sign
+    singles = bits.view(np.float32)
+    singles *= 2.0 ** (127 - 15)
+    exponents = short & _FLOAT16_EXPONENT
+    if exponents.max() == _FLOAT16_EXPONENT:  # NaN and Inf have every bit of it set
+        bits |= (exponents == _FLOAT16_EXPONENT) * np.int32(_FLOAT32_EXPONENT)
+    return singles
 
 
 def narrowed(singles: NDArray[Any], dtype: dtypes.DType) -> NDArray[Any]:
@@ -55,7 +60,7 @@ def _bfloat16_bits(bits: NDArray[Any]) -> NDArray[np.uint16]:
 
 def _float16_bits(bits: NDArray[Any], magnitudes: NDArray[Any]) -> NDArray[np.uint16]:
     """Adding a power of two that is 2**13 times as large makes the processor round off the 13 bits."""
-    powers = np.clip(bits & (0xFF << _FRACTION_BITS), np.uint32(_LEAST_NORMAL_FLOAT16), np.uint32(2**31))
+    powers = np.clip(bits & _FLOAT32_EXPONENT, np.uint32(_LEAST_NORMAL_FLOAT16), np.uint32(2**31))
     powers += _DROPPED_BITS << _FRACTION_BITS
     magnitudes += powers.view(np.float32)
     # The sum's low bits count float16's steps, from zero, so a normal number's leading one carries into its exponent.

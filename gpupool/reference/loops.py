@@ -8,25 +8,27 @@ from numpy.typing import NDArray
 
 from gpupool import dtypes
 from gpupool.reference import halves
-from gpupool.views import inverse, memory_order
+from gpupool.views import Order, inverse, memory_order
 
 FEW_CELLS = 2048  # arranging a step on fewer takes longer than the step
-_SHORT_AXIS = 6
+_SHORT_AXIS = 5
+_SHORT_RUN_BYTES = 512
+_WORD_BYTES = (2, 4, 8, 16)  # for which NumPy has a loop of its own
 
 
 def copy(target: NDArray[Any], source: NDArray[Any]) -> None:
-    """target[...] = source, for one shape. It may take temporaries of that shape."""
+    """target[...] = source, for as many axes. It may take temporaries of the source's size."""
     if target is source:
         return
     if target.size <= FEW_CELLS:
         target[...] = source
         return
-    if source.dtype != target.dtype and halves.is_half(source.dtype):
-        source = _in_memory_order(halves.widened, source)
+    if halves.is_half(source.dtype) and target.dtype.itemsize > 2:
+        source = halves.widened(_gapless(source))
     if source.dtype == dtypes.FLOAT32 and halves.is_half(target.dtype):
-        source = _in_memory_order(lambda singles: halves.narrowed(dense(singles), target.dtype), source)
-    if source.dtype == target.dtype and halves.is_half(target.dtype):
-        source, target = source.view(np.uint16), target.view(np.uint16)
+        source = halves.narrowed(_gapless(source), target.dtype)
+    if source.dtype == target.dtype:
+        target, source = _in_large_cells(target, source)
     update(_assign, target, source)
 
 
@@ -47,6 +49,13 @@ def workspace(target: NDArray[Any], dtype: dtypes.DType) -> NDArray[Any]:
     return target if target.dtype == dtype and flags.c_contiguous and flags.aligned else np.empty(target.shape, dtype)
 
 
+def empty(shape: Sequence[int], dtype: dtypes.DType, order: Order | None = None) -> NDArray[Any]:
+    """A new dense array, with its axes in memory in `order`."""
+    if order is None:
+        return np.empty(shape, dtype)
+    return np.empty([shape[axis] for axis in order], dtype).transpose(inverse(order))
+
+
 def strided(cells: NDArray[Any], shape: Sequence[int], steps: Sequence[int]) -> NDArray[Any]:
     """A view of a dense array, from its first cell on. NumPy checks that it stays within it."""
     strides = [step * cells.itemsize if extent > 1 else 0 for extent, step in zip(shape, steps, strict=True)]
@@ -55,7 +64,7 @@ def strided(cells: NDArray[Any], shape: Sequence[int], steps: Sequence[int]) -> 
 
 def update(step: Callable[[NDArray[Any], NDArray[Any]], Any], target: NDArray[Any], source: NDArray[Any]) -> None:
     """step(target, source), in place. NumPy starts a loop for each innermost run, so a short axis is taken apart."""
-    axis = _short_axis(target, source) if target.size > FEW_CELLS else None
+    axis = _short_axis(target, source, _SHORT_AXIS) if target.size > FEW_CELLS else None
     if axis is None:
         step(target, source)
         return
@@ -74,19 +83,31 @@ def _assign(target: NDArray[Any], source: NDArray[Any]) -> None:
     target[...] = source
 
 
-def _short_axis(target: NDArray[Any], source: NDArray[Any]) -> int | None:
+def _in_large_cells(target: NDArray[Any], source: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """As raw bytes. A short run that is gapless in both is one cell, which moves in half the time of a loop."""
+    cell, axis = target.itemsize, _short_axis(target, source, _SHORT_RUN_BYTES // target.itemsize)
+    if axis is not None and target.strides[axis] == source.strides[axis] == cell and source.shape[axis] > 1:
+        run = cell * target.shape[axis]
+        if target.shape[axis] > _SHORT_AXIS or run in _WORD_BYTES:
+            cell, target, source = run, target.swapaxes(axis, -1), source.swapaxes(axis, -1)
+    return target.view(f"V{cell}"), source.view(f"V{cell}")
+
+
+def _short_axis(target: NDArray[Any], source: NDArray[Any], longest: int) -> int | None:
     """The innermost axis, if it is short and the next does not continue it in both arrays."""
-    by_step = sorted([(abs(step), axis) for axis, step in enumerate(target.strides) if target.shape[axis] > 1])
-    if len(by_step) < 2 or target.shape[by_step[0][1]] > _SHORT_AXIS:
+    shape = target.shape
+    by_step = sorted([(abs(step), axis) for axis, step in enumerate(target.strides) if shape[axis] > 1])
+    if len(by_step) < 2 or shape[by_step[0][1]] > longest:
         return None
     (_, inner), (_, outer) = by_step[:2]
     for array in (target, source):
-        inner_step, outer_step = (array.strides[axis] * (array.shape[axis] > 1) for axis in (inner, outer))
-        if outer_step != inner_step * target.shape[inner]:
+        steps, extents = array.strides, array.shape
+        if steps[outer] * (extents[outer] > 1) != steps[inner] * (extents[inner] > 1) * shape[inner]:
             return inner
     return None
 
 
-def _in_memory_order(convert: Callable[[NDArray[Any]], NDArray[Any]], array: NDArray[Any]) -> NDArray[Any]:
+def _gapless(array: NDArray[Any]) -> NDArray[Any]:
+    """Dense in its own memory order, which the results of elementwise steps then keep."""
     order = memory_order(array)
-    return convert(array.transpose(order)).transpose(inverse(order))
+    return dense(array.transpose(order)).transpose(inverse(order))

@@ -26,7 +26,8 @@ _MOST_IDLE_CELLS = 16  # for each that a tap reads, before the box around the ta
 # Nanoseconds, for float32.
 _COPIED_CELL = 0.08
 _STRIDED_CELL = 0.3
-_RUN = 4.0
+_SUMMED_IN_FLOAT64 = 0.6
+_RUN = 3.0
 _CALL = 50.0
 _BLOCK = 50_000.0
 _PRODUCT = 0.008
@@ -45,7 +46,7 @@ class Task(NamedTuple):
     input_is_last: bool  # whether the channels are innermost in memory
     result_is_last: bool
     weight_is_last: bool
-    allows_bands: bool
+    is_gradient: bool  # of the weight, which has no bands
 
 
 class Taps(NamedTuple):
@@ -67,6 +68,7 @@ class Lowering(NamedTuple):
     by_rows: bool
     row_taps: int  # that are gathered
     taps_first: bool  # whether a filter's terms go by tap and then by channel
+    reads_by_rows: bool = False  # whether the input is copied a row of every plane at a time, as `by_rows` needs it
 
     @property
     def bands(self) -> int:
@@ -106,7 +108,7 @@ def _candidates(task: Task) -> Iterator[Lowering]:
     if task.channels > 1:
         yield Lowering(axes, True, False, columns.kernel, True)
     fewer_taps = []
-    if task.allows_bands and columns.span <= task.extents[-1] * columns.stride:
+    if not task.is_gradient and columns.span <= task.extents[-1] * columns.stride:
         least = columns.stride // math.gcd(columns.stride, columns.dilation)
         doubled = (least << power for power in range(((columns.kernel - 1) // least).bit_length()))
         # A last band that is short needs its terms to be the matrix's first.
@@ -115,8 +117,10 @@ def _candidates(task: Task) -> Iterator[Lowering]:
         if taps * task.channels * layers.kernel * rows.kernel > 1:
             yield Lowering(axes, False, False, taps, True)
     if rows.dilation == 1 and rows.stride < rows.kernel:
+        # Short rows of many planes would come from memory one cache line at a time.
+        reads_by_rows = task.input_is_last or columns.size >= _LONG_ROW
         for taps in (columns.kernel, *fewer_taps):
-            yield Lowering(axes, False, True, taps, True)
+            yield Lowering(axes, False, True, taps, True, reads_by_rows)
         if task.channels > 1:
             yield Lowering(axes, True, True, columns.kernel, True)
 
@@ -140,7 +144,8 @@ def _sizes(task: Task, lowering: Lowering, sides: Sequence[int]) -> _Sizes:
     products = sides[3] if lowering.by_rows else 1
     positions = sides[1] * layers.count * sides[3] * columns.count // products
     terms = task.channels * layers.taps * task.axes[1].kernel * columns.taps
-    is_patch = gathered == patch and all(axis.taps == 1 for axis in along)
+    is_in_order = lowering.reads_by_rows == lowering.by_rows
+    is_patch = is_in_order and gathered == patch and all(axis.taps == 1 for axis in along)
     return _Sizes(patch, 0 if is_patch else gathered, products, positions, task.filters * lowering.bands, terms)
 
 
@@ -196,6 +201,8 @@ def _nanoseconds(task: Task, lowering: Lowering, sides: Sequence[int]) -> float:
         elif sizes.positions * weights <= _SMALL_PRODUCT:
             product /= 2
         product += sizes.positions * weights * _PRODUCT
+    if task.is_gradient:
+        moving += sizes.products * weights * _SUMMED_IN_FLOAT64
     block = moving + sizes.products * (_CALL + product * width) + _BLOCK / sides[0]
     reordering = weights * _STRIDED_CELL * (lowering.taps_first != task.weight_is_last or lowering.bands > 1)
     return block / math.prod(sides[1:]) + reordering / math.prod(task.extents[1:])

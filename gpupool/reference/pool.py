@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpupool.problem import Axes, Axis, Pooling, ceil_div
 from gpupool.reference import blocks
 from gpupool.reference.reductions import Reduction, reduction
-from gpupool.reference.sliding import State, slide
+from gpupool.reference.sliding import State, one_window, slide
 from gpupool.views import Order, Shape, memory_order
 
 _LEAST_RUN = 256  # adjacent cells, so that a block uses the whole of what it brings from memory
@@ -69,12 +69,8 @@ def _parts(spatial: Axes, shape: Shape, order: Order, most_cells: int) -> list[l
 def _part(whole: Axis, windows: range) -> Part:
     cells, axis = whole.part(windows)
     if axis.bins and axis.out == 1:
-        axis = _one_window(axis.size)
+        axis = one_window(axis.size)
     return Part(slice(windows.start, windows.stop), slice(cells.start, cells.stop), axis)
-
-
-def _one_window(size: int) -> Axis:
-    return Axis(size, 1, size, size)
 
 
 def _is_one_whole_window(axis: Axis) -> bool:
@@ -95,7 +91,7 @@ def _reduce(
     if order[depth : depth + 3] == (2, 3, 4) and all(map(_is_one_whole_window, axes)):  # a plane is then one run
         plane = math.prod(cells.shape[2:])
         state = tuple(array.reshape(*array.shape[:depth], 1, 1, plane, *array.shape[depth + 3 :]) for array in state)
-        axes = Axis(), Axis(), _one_window(plane)
+        axes = Axis(), Axis(), one_window(plane)
     for dim in turns:
         if not axes[dim - 2].is_identity:
             state = slide(state, order.index(dim), axes[dim - 2], kind.reducer)

@@ -3,6 +3,7 @@
 Arrays have their axes in `order`, which is that of memory.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ class Reduction(Protocol):
         """Writes the results of a box of the problem's `windows`, whose own axes are `axes`."""
 
 
+@functools.lru_cache(256)
 def reduction(problem: Pooling, source: dtypes.DType, result: dtypes.DType, order: Order, located: bool) -> Reduction:
     if not problem.selects:
         return _Total(problem, source, result, order)
@@ -153,7 +155,7 @@ class _LocatedExtreme:
 
     def _join(self, a: State, b: State) -> State:
         """A later position is the larger one, so a product and a maximum select it, which `where` does slowly."""
-        (earlier, earlier_at), (later, later_at) = a, b
+        earlier, earlier_at, later, later_at = map(loops.dense, (*a, *b))  # each is read several times
         replaces = later > earlier if self._problem.kind == "max" else later < earlier
         if self._dtype.kind == "f":
             replaces |= earlier != earlier if self._problem.omit else later != later

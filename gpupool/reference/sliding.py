@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 
 from gpupool.problem import Axis, ceil_div
 from gpupool.reference import loops
+from gpupool.views import dense_steps
 
 _LONG_RUN_BYTES = 128  # NumPy's loops cost more to start than to run over fewer adjacent bytes
 _LONG_WINDOW = 48  # repays a loop of its own
 LONGEST_SUM = 256  # one running sum of more cells would lose digits
 _LEAST_PRODUCT = 256  # cells that repay a call to BLAS
+_MANY_CELLS = 2**16  # in a run, which repay reducing it alone
 _SKIPPING_NAN = {np.maximum: np.fmax, np.minimum: np.fmin}
 
 # Arrays of one shape: the values, and their positions if the reducer has any.
@@ -41,15 +43,17 @@ def elementwise(ufunc: np.ufunc, identity: Any) -> Reducer:
 SUM = elementwise(np.add, 0)
 
 
+def one_window(size: int) -> Axis:
+    return Axis(size, 1, size, size)
+
+
 def slide(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
     """The state of each of the axis's windows along dimension `dim`."""
     if reducer.ufunc and len(state) > 1:
         return tuple(slide((array,), dim, axis, reducer)[0] for array in state)
-    if axis.is_padded and not axis.bins:
-        cells, axis = _without_idle_taps(axis)
-        before = min(axis.before, axis.reach)
-        state = _padded(_every(state, dim, cells.start, len(cells), 1), dim, before, axis.reach, reducer)
-        axis = _over_its_padding(axis)
+    if axis.is_padded:
+        cells, before, axis = _over_padding(axis)
+        state = _padded(_every(state, dim, cells.start, len(cells), 1), dim, before, axis.size, reducer)
     values = state[0]
     if axis.bins or values.size > loops.FEW_CELLS:
         inner = math.prod(values.shape[dim + 1 :])
@@ -58,21 +62,22 @@ def slide(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
         if axis.bins or (reducer.ufunc and inner == 1 and _are_long_runs(axis)):
             windows = np.arange(axis.out)
             return reduce_runs(state, dim, axis.start(windows), axis.stop(windows), reducer)
-        if _suits_one_row(axis, inner, values.itemsize):
+        if _suits_one_row(axis, inner, values.itemsize) and (reducer.ufunc or axis.stride <= 2):
             return _slide_as_one_row(state, dim, axis, reducer)
     return _halve(state, dim, axis.out, axis.kernel, axis.stride if axis.out > 1 else 0, axis.dilation, reducer)
 
 
 @functools.lru_cache(256)
-def _without_idle_taps(axis: Axis) -> tuple[range, Axis]:
-    """Drops the taps that are padding in every window, so that a vast window costs no more than the cells under it."""
+def _over_padding(axis: Axis) -> tuple[range, int, Axis]:
+    """The cells to pad, the padding before them, and the same windows over that padded copy.
+
+    Taps that are padding in every window are dropped, so that a vast window costs no more than the cells under it.
+    """
     first = min(max(ceil_div(-axis.start(axis.out - 1), axis.dilation), 0), axis.kernel - 1)
     last = min(ceil_div(axis.size - axis.start(0), axis.dilation), axis.kernel)
-    return replace(axis, kernel=max(last - first, 1), before=axis.before - first * axis.dilation).part(range(axis.out))
-
-
-def _over_its_padding(axis: Axis) -> Axis:
-    return Axis(axis.reach, axis.out, axis.kernel, axis.stride, axis.dilation)
+    busy = replace(axis, kernel=max(last - first, 1), before=axis.before - first * axis.dilation)
+    cells, part = busy.part(range(axis.out))
+    return cells, min(part.before, part.reach), replace(part, size=part.reach, before=0, after=0)
 
 
 def _suits_blas(axis: Axis, inner: int) -> bool:
@@ -113,6 +118,12 @@ def reduce_runs(state: State, dim: int, starts: NDArray[Any], stops: NDArray[Any
     lengths, shape = stops - starts, state[0].shape
     if reducer.ufunc and math.prod(shape[dim + 1 :]) == 1 and lengths.min() >= _LONG_WINDOW:
         return (_reduce_each(state[0], dim, starts, stops, reducer.ufunc),)
+    if state[0].size >= _MANY_CELLS * len(starts) and lengths.min() > 1:
+        each = [
+            slide(_every(state, dim, start, length, 1), dim, one_window(length), reducer)
+            for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)
+        ]
+        return tuple(np.concatenate(arrays, dim) for arrays in zip(*each, strict=True))
     # The runs are laid side by side, and the shorter ones are filled up.
     longest = max(int(lengths.max()), 1)
     cells = (starts[:, None] + np.arange(longest)).ravel()
@@ -152,7 +163,7 @@ def _slide_as_one_row(state: State, dim: int, axis: Axis, reducer: Reducer) -> S
         rows = _halve(rows, 0, len(rows[0]) - spare * step, 2, 1, spare * step, reducer)
         taps -= spare
     rows = _halve(rows, 0, len(rows[0]) - (taps - 1) * step, taps, 1, step, reducer)
-    steps = [math.prod(shape[other + 1 :]) for other in range(len(shape))]
+    steps = dense_steps(shape)
     steps[dim] *= axis.stride
     kept = (*shape[:dim], axis.out, *shape[dim + 1 :])
     return tuple(loops.strided(row, kept, steps) for row in rows)
@@ -177,7 +188,7 @@ def _halve(state: State, dim: int, out: int, taps: int, stride: int, dilation: i
 
 def _every(state: State, dim: int, start: int, count: int, step: int) -> State:
     index = (slice(None),) * dim + (slice(start, start + (count - 1) * step + 1, step or 1),)
-    return tuple(array[index] for array in state)
+    return tuple([array[index] for array in state])
 
 
 def _padded(state: State, dim: int, before: int, length: int, reducer: Reducer) -> State:

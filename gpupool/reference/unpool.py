@@ -13,7 +13,7 @@ from gpupool.problem import Axis, Pooling
 from gpupool.reference import blocks, loops
 from gpupool.reference.reductions import divisors, in_order
 from gpupool.reference.sliding import LONGEST_SUM, SUM, reduce_runs, slide
-from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, Order, memory_order
+from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, Order, dense_steps, inverse, memory_order
 
 _CHANNELS_OF_A_CACHE_LINE = 16
 
@@ -37,8 +37,9 @@ def _scatter(problem: Pooling, shares: NDArray[Any], indices: NDArray[Any], targ
     windows_of_a_cell = math.prod(min(axis.out, axis.span / axis.stride) for axis in problem.axes)
     sums = loops.workspace(target, shares.dtype if windows_of_a_cell <= LONGEST_SUM else dtypes.FLOAT64)
     sums[...] = 0
-    sample_step, channel_step, _, _, cell_step = (math.prod(sums.shape[order.index(dim) + 1 :]) for dim in range(5))
-    samples, channels = np.ix_(*(range(sums.shape[order.index(dim)]) for dim in (0, 1)))
+    shape = sums.transpose(inverse(order)).shape
+    sample_step, channel_step, _, _, cell_step = dense_steps(shape, order)
+    samples, channels = np.indices(shape[:2], sparse=True)
     places = _flat(problem, indices, order) * cell_step if indices.itemsize == 1 else indices * cell_step
     planes = (samples * sample_step + channels * channel_step)[..., None, None, None]
     loops.update(operator.iadd, places, planes.transpose(order))
