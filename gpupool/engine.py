@@ -19,6 +19,9 @@ class Engine(Protocol):
     def convolve(self, problem: Convolution, x: Array, weight: Array, bias: Array | None, y: Array) -> None:
         """Never a transposed problem. The weight and the bias, of shape (filters,), have y's dtype."""
 
+    def convolve_spread(self, problem: Convolution, x: Array, weight: Array, bias: Array | None, y: Array) -> bool:
+        """As `convolve`, for axes with a spread. False, with nothing done, if phase by phase is faster."""
+
     def pool(self, problem: Pooling, x: Array, y: Array, indices: Array | None = None) -> None:
         """int64 `indices` are flat within a plane; uint8 ones number the taps of a window, in row-major order."""
 

@@ -32,7 +32,7 @@ class Axis:
     """`out` windows along `size` cells. The last may overhang the padding, or stop short of the last cell.
 
     With `bins` the windows are uneven, `kernel` bounds their length, and `before` is the number of cells that lie
-    before this part of the whole axis.
+    before this part of the whole axis. With a `spread`, the cells lie that far apart, and taps between them are void.
     """
 
     size: int = 1
@@ -43,6 +43,7 @@ class Axis:
     before: int = 0
     after: int = 0
     bins: Bins | None = None
+    spread: int = 1
 
     @property
     def span(self) -> int:
@@ -123,6 +124,11 @@ class Windows:
     @property
     def taps(self) -> int:
         return math.prod(axis.kernel for axis in self.axes)
+
+    @property
+    def spread(self) -> int:
+        """One in so many taps meets a cell."""
+        return math.prod(axis.spread for axis in self.axes)
 
 
 @dataclass(frozen=True)

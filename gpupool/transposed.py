@@ -1,5 +1,6 @@
-"""Transposed convolution, which is also the input gradient: one forward convolution for each stride phase.
+"""Transposed convolution, which is also the input gradient: a forward convolution of cells that are spread apart.
 
+Where the engine has no kernel for that, each stride phase is a plain convolution.
 Neighbouring phases that read the same cells can share a convolution, as extra filters whose results are interleaved.
 """
 
@@ -68,6 +69,21 @@ def convolve_transposed(
         convolve_transposed(engine, replace(problem, pool=None), x, weight, bias, unpooled)
         engine.pool(problem.pool, unpooled, y)
         return
+    swapped = weight.transpose((0, 2, 1, 3, 4, 5))
+    forward = replace(problem, axes=tuple(map(_spread, problem.axes)), transposed=False)
+    flipped = window(swapped, [range(axis.kernel)[::-1] for axis in problem.axes])
+    if forward.spread == 1 or not engine.convolve_spread(forward, x, flipped, bias, y):
+        _convolve_by_phase(engine, problem, x, swapped, bias, y)
+
+
+def _spread(axis: Axis) -> Axis:
+    """Its `before` is negative where the padding crops more than a window."""
+    return Axis(axis.out, axis.size, axis.kernel, 1, axis.dilation, axis.span - 1 - axis.before, spread=axis.stride)
+
+
+def _convolve_by_phase(
+    engine: Engine, problem: Convolution, x: Array, swapped: Array, bias: Array | None, y: Array
+) -> None:
     reached = [phases(axis) for axis in problem.axes]
     if math.prod(sum(len(phase.targets) for phase in along) for along in reached) < math.prod(problem.sizes):
         untouched = None if bias is None else broadcast(bias.reshape((1, bias.size, 1, 1, 1)), y.shape)
@@ -75,7 +91,6 @@ def convolve_transposed(
     writes_whole_pixels = memory_order(y)[-1] == 1 and y.shape[1] > 1
     if not writes_whole_pixels or math.prod(map(len, reached)) > _MOST_SEPARATE_PHASES:
         reached = [_merged(along) for along in reached]
-    swapped = weight.transpose((0, 2, 1, 3, 4, 5))
     for combination in itertools.product(*reached):
         targets, sources, taps, axes, widths = zip(*combination, strict=True)
         forward, cells = replace(problem, axes=axes, transposed=False), window(x, sources)

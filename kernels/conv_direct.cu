@@ -44,7 +44,7 @@ struct PassAdder {
 #pragma unroll TOGETHER
     for (int plane = 0; plane < CHANNEL_STEPS * PASS_D; ++plane) {
       const Term step = {plane / PASS_D * STEP_CHANNELS, plane % PASS_D, 0, 0};
-      if ((pass + step).exists()) add_rows(step, plane * ROW_STEPS);
+      if ((pass + step).exists() && origin.meets_plane(step.d)) add_rows(step, plane * ROW_STEPS);
     }
   }
 
@@ -53,7 +53,7 @@ struct PassAdder {
     const int taps = taps_of_pass<KERNEL_H, PASS_H>(pass.h);
 #pragma unroll TOGETHER
     for (; step.h + STEP_H <= taps; step.h += STEP_H, ++line) {
-      if (!SKIPS_ROWS || origin.row(input.geometry, Index(step.h) * DILATION_H).real) add_columns<STEP_H>(step, line);
+      if (!SKIPS_ROWS || origin.row(input.geometry, Down::over_taps(step.h)).real) add_columns<STEP_H>(step, line);
     }
     if constexpr (KERNEL_H % STEP_H > 0) {
       if (step.h < taps) add_columns<KERNEL_H % STEP_H>(step, line);

@@ -10,6 +10,7 @@ struct Sizes {
   Team<THREADS> team;
   i64 outputs, filters, group_filters, group_channels, channels_last, border, activation;
   i64 workers[4];  // along a window's channels, depth, height and width
+  i64 spreads[3];  // from one cell to the next, if the convolution is transposed
   Axis axes[3];
   Axis pool[3];  // windows of one cell if there is no pool
   i64 count_padding, divisor;
@@ -36,24 +37,32 @@ struct Terms {
   }
 };
 
+// Calls body(tap, cell) for a worker's share of a window along an axis. A padding zero is cell -1.
+template <int AXIS, class Body>
+DEVICE void each_tap(const Sizes& sizes, i64 window, u32 worker, Body body) {
+  const Axis& axis = sizes.axes[AXIS];
+  const i64 spread = sizes.spreads[AXIS];
+  for (i64 run = worker * spread; run < axis.kernel; run += sizes.workers[AXIS + 1] * spread) {
+    for (i64 tap = run; tap < min(run + spread, axis.kernel); ++tap) {
+      i64 position = window * axis.stride + tap * axis.dilation - axis.before;
+      if (spread > 1 && take_digit(position, spread)) continue;
+      body(tap, border_cell(Border(sizes.border), position, axis.size));
+    }
+  }
+}
+
 DEVICE Terms::State sum_share(const INPUT* x, const OUTPUT* weight, const Sizes& sizes, Place at, u32 worker) {
-  const auto cell = [&](int along, i64 window, i64 tap) {
-    return cell_of_tap(sizes.axes[along], Border(sizes.border), window, tap);
-  };
-  const u32 first_k = take_digit(worker, sizes.workers[3]);
-  const u32 first_j = take_digit(worker, sizes.workers[2]);
-  const u32 first_i = take_digit(worker, sizes.workers[1]);
+  const u32 column_worker = take_digit(worker, sizes.workers[3]);
+  const u32 row_worker = take_digit(worker, sizes.workers[2]);
+  const u32 plane_worker = take_digit(worker, sizes.workers[1]);
   const i64 group = at.c / sizes.group_filters;
   x += at.n * sizes.x.n + group * sizes.group_channels * sizes.x.c;
   weight += group * sizes.weight.group + (at.c - group * sizes.group_filters) * sizes.weight.filter;
 
   Terms::State state = {};
-  for (i64 i = first_i; i < sizes.axes[0].kernel; i += sizes.workers[1]) {
-    const i64 d = cell(0, at.d, i);
-    for (i64 j = first_j; j < sizes.axes[1].kernel; j += sizes.workers[2]) {
-      const i64 h = cell(1, at.h, j);
-      for (i64 k = first_k; k < sizes.axes[2].kernel; k += sizes.workers[3]) {
-        const i64 w = cell(2, at.w, k);
+  each_tap<0>(sizes, at.d, plane_worker, [&](i64 i, i64 d) {
+    each_tap<1>(sizes, at.h, row_worker, [&](i64 j, i64 h) {
+      each_tap<2>(sizes, at.w, column_worker, [&](i64 k, i64 w) {
         const bool real = (d | h | w) >= 0;
         const i64 pixel = sizes.x.offset({0, 0, d, h, w});
         const OUTPUT* tap = weight + i * sizes.weight.d + j * sizes.weight.h + k * sizes.weight.w;
@@ -61,9 +70,9 @@ DEVICE Terms::State sum_share(const INPUT* x, const OUTPUT* weight, const Sizes&
           const VALUE value = real ? convert<VALUE>(x[pixel + c * sizes.x.c]) : 0;
           state = Terms::merge(state, Terms::of(convert<VALUE>(tap[c * sizes.weight.channel]), value));
         }
-      }
-    }
-  }
+      });
+    });
+  });
   return state;
 }
 

@@ -19,6 +19,9 @@ class NumpyEngine:
     times_slope = staticmethod(activations.times_slope)
     empty = staticmethod(loops.empty)
 
+    def convolve_spread(self, *_: Any) -> bool:
+        return False
+
 
 def run(task: Task, *arrays: NDArray[Any] | None) -> tuple[Any, ...]:
     # NaN and Inf are results like any other, as they are on the GPU.

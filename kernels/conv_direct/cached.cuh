@@ -15,15 +15,12 @@ struct StepCells {
   Spot plane;
 
   DEVICE StepCells(const Geometry& geometry, const Origin& origin, Term step)
-      : geometry(geometry),
-        origin(origin),
-        step(step),
-        plane(locate(geometry.d, origin.d, Index(step.d) * DILATION_D)) {}
+      : geometry(geometry), origin(origin), step(step), plane(origin.plane(geometry, step.d)) {}
 
-  DEVICE Spot row(int index) const { return origin.row(geometry, Index(step.h) * DILATION_H + index); }
+  DEVICE Spot row(int index) const { return origin.row(geometry, Down::over_taps(step.h) + index); }
 
   DEVICE Spot column(LinePlace place) const {
-    const Spot pixel = locate(geometry.w, origin.w, Index(step.w) * DILATION_W + place.pixel);
+    const Spot pixel = locate(geometry.w, origin.w, Across::over_taps(step.w) + place.pixel);
     return {pixel.offset + place.channel * geometry.x_channel, pixel.real};
   }
 

@@ -12,8 +12,8 @@ constexpr int TRIMMED_ROWS = WHOLE_H ? TOP : 0, TRIMMED_COLUMNS = WHOLE_W ? LEFT
 constexpr int HALO_SKIP = floor_mod((TRIMMED_COLUMNS - LEFT) * LINE_CHANNELS, COPY);
 constexpr int BLOCK_SUMS_H = (BLOCK_H - 1) * TILE_H * POOL_STRIDE_H + SUMS_H;
 constexpr int BLOCK_SUMS_W = (BLOCK_W - 1) * TILE_W * POOL_STRIDE_W + SUMS_W;
-constexpr int HALO_ROWS = WHOLE_H ? HEIGHT : cells_under(BLOCK_SUMS_H, STRIDE_H, PASS_H, DILATION_H);
-constexpr int HALO_COLUMNS = WHOLE_W ? WIDTH : cells_under(BLOCK_SUMS_W, STRIDE_W, PASS_W, DILATION_W);
+constexpr int HALO_ROWS = WHOLE_H ? HEIGHT : Down::cells(BLOCK_SUMS_H, PASS_H);
+constexpr int HALO_COLUMNS = WHOLE_W ? WIDTH : Across::cells(BLOCK_SUMS_W, PASS_W);
 constexpr int LINE_COPIES = ceil_div(HALO_SKIP + HALO_COLUMNS * LINE_CHANNELS, COPY);
 
 static_assert(PIXEL_PITCH >= LINE_CHANNELS && ROW_PITCH >= HALO_SKIP + HALO_COLUMNS * PIXEL_PITCH);
@@ -67,7 +67,7 @@ struct HaloCopy {
     PlaneDeal::each(plane_hand, [&](u32 plane) {
       constexpr bool ALL_CHANNELS = GROUPS % BLOCK_GROUPS == 0 && GROUP_CHANNELS % PASS_CHANNELS == 0;
       u32 sample = plane;
-      const Spot d = locate(geometry.d, origin.d, Index(take_digit(sample, PASS_D)) * DILATION_D);
+      const Spot d = origin.plane(geometry, take_digit(sample, PASS_D));
       const int channel = CHANNELS_LAST ? place.channel : take_digit(sample, PASS_CHANNELS);
       const bool real =
           w.real && d.real && (ALL_CHANNELS || channel < channels) && (BLOCK_SAMPLES == 1 || sample < samples);
@@ -136,8 +136,8 @@ struct Input {
   DEVICE StepCells cells(const Origin&, Term step) const {
     const Corner& within = work.within;
     const int plane = within.sample * SAMPLE_PLANES + (CHANNELS_LAST ? 0 : step.channel * PASS_D) + step.d;
-    const int row = int(within.h) * ADVANCE_H + step.h * DILATION_H - TRIMMED_ROWS;
-    const int pixel = int(within.w) * ADVANCE_W + step.w * DILATION_W;
+    const int row = Down::over_results(int(within.h)) + int(Down::over_taps(step.h)) - TRIMMED_ROWS;
+    const int pixel = Across::over_results(int(within.w)) + int(Across::over_taps(step.w));
     const int channel = CHANNELS_LAST ? within.group * GROUP_CHANNELS + step.channel : 0;
     return {halo + (plane * PLANE_PITCH + row * ROW_PITCH + pixel * PIXEL_PITCH + channel + StepCells::LINE_START)};
   }

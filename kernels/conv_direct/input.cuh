@@ -32,15 +32,26 @@ DEVICE Spot locate(const Extent<Index>& axis, Index start, Index distance) {
 // The first cell of a corner's first window in a pass. It may lie in the padding.
 struct Origin {
   Index d, h, w;
+  int depth_lag;  // as LAG_H and LAG_W, but it differs from plane to plane
   const INPUT* address;
 
-  DEVICE Origin(const INPUT* x, i64 sample_step, const Geometry& geometry, Corner at, int pool_tap, Term pass)
-      : d((at.d * POOL_STRIDE_D + pool_tap) * STRIDE_D - geometry.d.before + Index(pass.d) * DILATION_D),
-        h(at.row() * ADVANCE_H - geometry.h.before + Index(pass.h) * (DILATION_H * ROW_PHASES)),
-        w(at.w * ADVANCE_W - geometry.w.before + Index(pass.w) * DILATION_W),
-        address(advanced(advanced(x, at.sample * sample_step),
-                         Index(at.group * GROUP_CHANNELS + pass.channel) * geometry.x_channel + d * geometry.d.x_step +
-                             h * geometry.h.x_step + w * geometry.w.x_step)) {}
+  DEVICE Origin(const INPUT* x, i64 sample_step, const Geometry& geometry, Corner at, int pool_tap, Term pass) {
+    const Index depth = (at.d * POOL_STRIDE_D + pool_tap) * STRIDE_D + Index(pass.d) * DILATION_D - LAG_D;
+    d = ceil_div(depth, SPREAD_D) - geometry.d.before;
+    depth_lag = round_up(depth, SPREAD_D) - depth;
+    h = Down::over_results(at.row()) - geometry.h.before + Down::over_taps(pass.h) * ROW_PHASES;
+    w = Across::over_results(at.w) - geometry.w.before + Across::over_taps(pass.w);
+    const Index channel = at.group * GROUP_CHANNELS + pass.channel;
+    address = advanced(advanced(x, at.sample * sample_step), channel * geometry.x_channel + d * geometry.d.x_step +
+                                                                 h * geometry.h.x_step + w * geometry.w.x_step);
+  }
+
+  DEVICE bool meets_plane(int tap) const { return (Index(tap) * DILATION_D - depth_lag) % SPREAD_D == 0; }
+
+  DEVICE Spot plane(const Geometry& geometry, int tap) const {
+    const Spot spot = locate(geometry.d, d, (Index(tap) * DILATION_D - depth_lag) / SPREAD_D);
+    return {spot.offset, spot.real && meets_plane(tap)};
+  }
 
   DEVICE Spot row(const Geometry& geometry, Index index) const { return locate(geometry.h, h, index * ROW_PHASES); }
 };

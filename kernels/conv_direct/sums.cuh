@@ -6,8 +6,8 @@
 // The cells under a step of ROW_TAPS x COLUMN_TAPS taps, each read and converted once.
 template <int ROW_TAPS, int COLUMN_TAPS, class Source>
 struct Patch {
-  static constexpr int ROWS = cells_under(SUMS_H, STRIDE_H, ROW_TAPS, DILATION_H);
-  static constexpr int COLUMNS = cells_under(SUMS_W, STRIDE_W, COLUMN_TAPS, DILATION_W);
+  static constexpr int ROWS = Down::cells(SUMS_H, ROW_TAPS);
+  static constexpr int COLUMNS = Across::cells(SUMS_W, COLUMN_TAPS);
   static constexpr int VECTORS = ceil_div(Source::SKIP + COLUMNS * PATCH_CHANNELS, LOAD);
 
   Value cells[ROWS][VECTORS * LOAD];
@@ -61,7 +61,7 @@ struct Sums {
     } else {
       UNROLLED_FOR(row, patch.ROWS) {
         UNROLLED_FOR(y, SUMS_H) {
-          const int below = row - y * STRIDE_H;
+          const int below = row * SPREAD_H - Down::position(y, 0);
           if (below < 0 || below % DILATION_H || below / DILATION_H >= ROW_TAPS) continue;
           UNROLLED_FOR(tap_column, COLUMN_TAPS) add_tap(patch, weights, y, below / DILATION_H, tap_column);
         }
@@ -72,15 +72,15 @@ struct Sums {
   // Adds one tap to row y of the sums.
   template <class Cells>
   DEVICE void add_tap(const Cells& patch, StepWeights weights, int y, int tap_row, int tap_column) {
-    const int row = y * STRIDE_H + tap_row * DILATION_H;
-    if (is_padding_row(row)) return;
+    const int row = Down::cell(y, tap_row);
+    if (!Down::meets_cell(y, tap_row) || is_padding_row(row)) return;
     UNROLLED_FOR(i, STEP_CHANNELS * TILE_OUTPUTS) {
       const int channel = i / TILE_OUTPUTS, output = i % TILE_OUTPUTS;
       const Value weight = weights.at(tap_row, tap_column, channel, output);
       if (INTERPOLATE && y == 0) total_weight[output] += weight;
       UNROLLED_FOR(x, SUMS_W) {
-        const int column = x * STRIDE_W + tap_column * DILATION_W;
-        if (is_padding_column(column)) continue;
+        const int column = Across::cell(x, tap_column);
+        if (!Across::meets_cell(x, tap_column) || is_padding_column(column)) continue;
         const Value cell = patch.at(row, column, output / TILE_FILTERS * STEP_CHANNELS + channel);
         if constexpr (INTERPOLATE) {
           sum[y][x][output] += weight * (cell == cell ? cell : 0);

@@ -64,9 +64,29 @@ DEVICE bool filter_exists(int group, int filter) {
          (GROUP_FILTERS % BLOCK_FILTERS == 0 || filter < GROUP_FILTERS);
 }
 
-// The sums under a thread's results, and the input cells from one result to the next.
+// The cells that windows read along an axis. In a transposed convolution the cells lie SPREAD apart, most taps fall
+// between them, and the first window starts LAG before a cell. Tiles and steps are then whole multiples of SPREAD.
+template <int STRIDE, int DILATION, int POOL_STRIDE, int SPREAD, int LAG>
+struct Reach {
+  DEVICE static constexpr int position(int sum, int tap) { return sum * STRIDE + tap * DILATION - LAG; }
+  DEVICE static constexpr bool meets_cell(int sum, int tap) { return position(sum, tap) % SPREAD == 0; }
+  DEVICE static constexpr int cell(int sum, int tap) { return position(sum, tap) / SPREAD; }
+  DEVICE static constexpr int cells(int sums, int taps) { return cell(sums - 1, taps - 1) + 1; }
+
+  // The cells from one tile to another that is so many results on, and from one step to another.
+  template <class Count>
+  DEVICE static constexpr Count over_results(Count results) {
+    return results * (POOL_STRIDE * STRIDE) / SPREAD;
+  }
+  DEVICE static constexpr Index over_taps(Index taps) { return taps * DILATION / SPREAD; }
+};
+using Down = Reach<STRIDE_H, DILATION_H, POOL_STRIDE_H, SPREAD_H, LAG_H>;
+using Across = Reach<STRIDE_W, DILATION_W, POOL_STRIDE_W, SPREAD_W, LAG_W>;
+static_assert(TILE_H % SPREAD_H == 0 && (STEP_H == KERNEL_H || STEP_H * DILATION_H % SPREAD_H == 0));
+static_assert(TILE_W % SPREAD_W == 0 && (STEP_W == KERNEL_W || STEP_W * DILATION_W % SPREAD_W == 0));
+
+// The sums under a thread's results.
 constexpr int SUMS_H = (TILE_H - 1) * POOL_STRIDE_H + POOL_H, SUMS_W = (TILE_W - 1) * POOL_STRIDE_W + POOL_W;
-constexpr int ADVANCE_H = POOL_STRIDE_H * STRIDE_H, ADVANCE_W = POOL_STRIDE_W * STRIDE_W;
 
 constexpr int CHANNEL_STEPS = PASS_CHANNELS / STEP_CHANNELS, ROW_STEPS = ceil_div(PASS_H, STEP_H);
 constexpr int COLUMN_STEPS = ceil_div(PASS_W, STEP_W);
@@ -75,7 +95,7 @@ static_assert((PASS_H == KERNEL_H || PASS_H % STEP_H == 0) && (PASS_W == KERNEL_
 
 // A row dilation becomes ROW_PHASES interleaved problems without one, so that a tile's rows still share their cells.
 // Rows of tiles, of patches and of the halo then count within one phase.
-static_assert(ROW_PHASES == 1 || (DILATION_H == 1 && ADVANCE_H == 1 && POOL_H == 1 && !WHOLE_H));
+static_assert(ROW_PHASES == 1 || (DILATION_H == 1 && STRIDE_H * POOL_STRIDE_H * POOL_H * SPREAD_H == 1 && !WHOLE_H));
 
 // Where one tile spans a whole axis, it is known which of its cells are padding. They are never loaded or multiplied.
 constexpr i64 TOP = FIXED.axes[1].before, HEIGHT = FIXED.axes[1].cells;

@@ -101,6 +101,29 @@ def random_call(seed, most_terms=MOST_TERMS):
     return CONVOLUTIONS[rank], (x, weight, *bias), keywords
 
 
+def random_transposed_call(seed):
+    """(op, args, keywords) of a small transposed convolution with a stride."""
+    random = np.random.default_rng([seed, 2])
+    rank = pick(random, 1, 2, 2, 2, 3)
+    while True:
+        groups, channels, filters = pick(random, *(DENSE + GROUPED))
+        sizes, kernel, keywords = random_geometry(random, rank)
+        stride = [pick(random, 1, 2, 2, 2, 3, 4) for _ in range(rank - 1)] + [pick(random, 2, 2, 3, 4)]
+        stride = stride[:: pick(random, 1, -1)]
+        spans = (np.array(kernel) - 1) * keywords["dilation"] + 1
+        outs = (np.array(sizes) - 1) * stride + spans - np.sum(keywords["padding"], axis=1)
+        if outs.min() > 0 and groups * channels * filters * outs.prod() * math.prod(kernel) <= 2 * MOST_TERMS:
+            break
+    x = random_view(random, (pick(random, 1, 2), groups * channels, *sizes), pick(random, *DTYPES[:6]), seed % 2)
+    if random.random() < 0.3:
+        x[random.random(x.shape) < 0.005] = pick(random, np.nan, np.inf)
+    weight = noise(random, (groups * channels, filters, *kernel), "f4", random.random() < 0.5)
+    bias = [random.normal(size=groups * filters).astype("f4")] * (random.random() < 0.5)
+    keywords |= {"groups": groups, "layout": "channels_first", "stride": stride}
+    keywords["output_padding"] = [int(random.integers(step)) for step in stride]
+    return getattr(gp, f"conv_transpose{rank}d"), (x, weight, *bias), keywords
+
+
 def random_tile(seed):
     """Changes that make small problems take several passes, parts of windows, and the other way of reading."""
     random = np.random.default_rng([seed, 1])

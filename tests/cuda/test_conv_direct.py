@@ -8,7 +8,7 @@ import gpupool as gp
 from gpupool.cuda.plan.planner import forcing
 from gpupool.explanation import plans
 from tests.cuda.common import CONVOLUTIONS, noise, operands, path, run_only_the_last_blocks
-from tests.cuda.conv_direct_cases import random_call, random_tile
+from tests.cuda.conv_direct_cases import random_call, random_tile, random_transposed_call
 from tests.emulator import ALL_ORDERS, SMALL_H100
 
 KERNEL = "conv_direct"
@@ -149,11 +149,19 @@ def test_only_the_cells_of_a_strided_result_are_written(gpu, last):
     np.testing.assert_allclose(gp.asnumpy(on_device), frame, atol=1e-5)
 
 
-@pytest.mark.parametrize(("weight_shape", "groups", "last"), [((8, 3, 3, 3), 1, False), ((8, 1, 7, 7), 8, True)])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_transposed_convolution(gpu, weight_shape, groups, last, stride):
-    x, weight, _ = operands((2, 8, 6, 8), weight_shape, last=last)
-    gpu.check(gp.conv_transpose2d, x, weight, stride=stride, padding=1, groups=groups, kernel=KERNEL)
+@pytest.mark.parametrize("seed", range(10))
+def test_random_transposed_calls(gpu, seed):
+    op, args, keywords = random_transposed_call(seed)
+    gpu.check(op, *args, kernel=KERNEL, tile=random_tile(seed), **keywords)
+    gpu.check(op, *args, kernel="conv_general", **keywords)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_transposed_volume_that_is_cropped_and_dilated(gpu, staged):
+    x, weight, _ = operands((2, 4, 4, 5, 8), (4, 1, 3, 4, 5))
+    x[0, 0, 2, 2, 2] = np.inf
+    window = {"stride": (2, 3, 2), "padding": (1, 5, 0), "dilation": (1, 1, 3), "output_padding": 1}
+    gpu.check(gp.conv_transpose3d, x, weight, groups=2, kernel=KERNEL, tile={"staged": staged}, **window)
 
 
 @pytest.mark.parametrize(

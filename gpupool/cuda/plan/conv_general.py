@@ -4,7 +4,7 @@ from gpupool.cuda.plan.launch import Context, Launch, constants, counted, flatte
 from gpupool.cuda.plan.steps import C, ConvStep, reduction_constant
 from gpupool.cuda.plan.team import THREADS, is_small, shares, team_of, wanted_workers
 from gpupool.cuda.plan.transform import activation_code
-from gpupool.problem import BORDERS, Pooling
+from gpupool.problem import BORDERS, Pooling, ceil_div
 
 _MOST_POOL_TAPS = 9  # a team takes them one after another
 
@@ -19,7 +19,7 @@ def fuses(step: ConvStep) -> bool:
 def plan(step: ConvStep, context: Context) -> list[Launch]:
     problem, x, y = step.problem, step.x, step.y
     pool = problem.pool or Pooling(step.pool_axes, "sum")
-    team = team_of(wanted_workers(y.size, step.group_channels * problem.taps, context.gpu))
+    team = team_of(wanted_workers(y.size, step.group_channels * problem.taps // problem.spread, context.gpu))
     return [
         Launch(
             "conv_general.cu",
@@ -39,7 +39,10 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
                 team,
                 (y.size, y.shape[C], step.group_filters, step.group_channels, step.channels_last),
                 (BORDERS.index(problem.border), activation_code(problem.activation)),
-                shares(team.lanes, step.weight.shape[2:]),
+                shares(
+                    team.lanes, [step.group_channels, *(ceil_div(axis.kernel, axis.spread) for axis in problem.axes)]
+                ),
+                (axis.spread for axis in problem.axes),
                 (problem.axes, pool.axes, pool.count_padding, pool.divisor or 0),
                 (x.steps, step.weight.steps, step.bias_step, y.steps),
             ),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from gpupool.cuda.plan import conv_general, fold, kernels, tidy, transform
+from gpupool.cuda.plan import conv_direct, conv_general, fold, kernels, tidy, transform
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Context, Declined, Launch, Unfused, round_up
 from gpupool.cuda.plan.steps import ConvStep, PoolStep, UnpoolStep, WeightGradientStep
@@ -32,6 +32,10 @@ def forcing(kernel: str, **tile: Any) -> Iterator[None]:
         yield
     finally:
         _forced_tiles = previous
+
+
+def _forced_among(candidates: Sequence[ModuleType]) -> list[ModuleType]:
+    return [kernel for kernel in candidates if kernels.name(kernel) in _forced_tiles]
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,16 @@ class Planner:
             unpooled = self.empty((*y.shape[:2], *problem.outs), y.dtype, memory_order(y, memory_order(x)))
             self.convolve(replace(problem, pool=None), x, weight, bias, unpooled)
             self.pool(problem.pool, unpooled, y)
+
+    def convolve_spread(self, problem: Convolution, x: View, weight: View, bias: View | None, y: View) -> bool:
+        step = ConvStep(problem, x, weight, bias, y)
+        if forced := _forced_among(kernels.CONVOLUTION):
+            takes = forced[0] in kernels.SPREAD_CONVOLUTION
+        else:
+            takes = is_small(step.terms, y.size) or conv_direct.beats_phases(step, self._gpu)
+        if takes:
+            self._place(step, kernels.SPREAD_CONVOLUTION)
+        return takes
 
     def pool(self, problem: Pooling, x: View, y: View, indices: View | None = None) -> None:
         self._place(PoolStep(problem, x, y, indices), kernels.POOLING)
@@ -106,7 +120,7 @@ class Planner:
             self._chosen.append(kernels.name(candidates[-1]))
 
     def _place_tiled(self, step: Step, candidates: Sequence[ModuleType]) -> bool:
-        forced = [kernel for kernel in candidates if kernels.name(kernel) in _forced_tiles]
+        forced = _forced_among(candidates)
         if not forced and is_small(step.terms, tidy.target(step).size):
             self._declined.append("the tiled kernels: the problem is too small to repay a compile of its own")
             return False

@@ -145,7 +145,14 @@ class _Filtering:
         """How many products a plain loop would add."""
         depth, height, width = self.problem.outs
         positions = self.x.shape[N] * depth * height * width
-        return positions * self.groups * self.group_filters * self.group_channels * self.problem.taps
+        return (
+            positions
+            * self.groups
+            * self.group_filters
+            * self.group_channels
+            * self.problem.taps
+            // self.problem.spread
+        )
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,17 @@ from gpupool.problem import ceil_div
 
 # The products that the CUDA cores do while a byte is written and read back.
 _PRODUCTS_OF_A_BYTE = 16
+_LIGHT_PRODUCT_BYTES = 24  # of accumulators, that the CUDA cores add to while the memory moves one byte
+_MOST_SPREAD = 16  # within a plane: a tile holds a result of each phase
+
+
+def beats_phases(step: ConvStep, gpu: Gpu) -> bool:
+    """Whether one launch for a step with a spread is faster than one for each phase, on whichever cores suit those."""
+    _, rows, columns = sorted(axis.spread for axis in step.problem.axes)
+    # Each phase reads the input, and fills only a part of each sector of a channels-first result.
+    traffic = step.problem.spread * step.x.nbytes + (1 if step.channels_last else 3) * step.y.nbytes
+    is_light = step.terms * step.accumulator.itemsize < _LIGHT_PRODUCT_BYTES * traffic
+    return rows * columns <= _MOST_SPREAD and (is_light or not step.suits_tensor_cores(gpu))
 
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:

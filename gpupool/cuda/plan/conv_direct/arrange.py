@@ -59,7 +59,7 @@ def _cost(block: Block) -> float:
     pieces = block.halo_columns if partial else 1
     line = block.halo_columns * block.line_channels + pieces * _SHARED_END_BYTES / shape.step.x.itemsize
     copies = _CELL_COST * halo.planes * block.halo_rows * line + _WEIGHT_COST * terms * tile.outputs * tile.lanes
-    cost = threads * (tile.sums(shape) * terms + _PASS_COST) + copies + _BLOCK_COST
+    cost = threads * (tile.sums(shape) * terms / shape.plane_spread + _PASS_COST) + copies + _BLOCK_COST
     blocks = _blocks(shape.rows, tile.rows * block.rows) * _blocks(shape.columns, tile.columns * block.columns)
     # Few resident threads hide neither the copies' latency nor their own.
     starved = 1 + max(block.shared_bytes / block.threads - _THREAD_BYTES, 0) / (4 * _THREAD_BYTES)

@@ -72,13 +72,15 @@ class Block:
 
     def _spans(self, along: Along, results: int, taps: int) -> bool:
         """Whether one tile covers a padded axis, so that the kernel can leave its padding out."""
-        whole = along.is_known and along.phases == 1 and results >= along.nominal and taps == along.kernel
-        return whole and along.conv.is_padded and self.shape.may_skip_padding
+        whole = (
+            along.is_known and along.phases * along.spread == 1 and results >= along.nominal and taps == along.kernel
+        )
+        return whole and along.conv.is_padded and along.before >= 0 and self.shape.may_skip_padding
 
     @property
     def skips_rows(self) -> bool:
         """Whether a step is worth a branch that skips it when its one row is padding."""
-        single = self.shape.rows.span(self.tile.rows, self.unrolled.rows) == 1
+        single = self.shape.rows.sums(self.tile.rows) == self.unrolled.rows == 1
         return single and self.shape.rows.before >= 4 * self.shape.rows.conv.dilation and self.shape.may_skip_padding
 
     @property
@@ -115,8 +117,8 @@ class Block:
     def _start_spacing(self, tiles: int, taps: int) -> int:
         """What divides the distance in pixels between any two lines that start every so many tiles and taps."""
         along = self.shape.columns
-        across = 0 if self.whole_width else tiles * self.tile.columns * along.advance
-        return math.gcd(across, taps * along.conv.dilation if taps < along.kernel else 0)
+        across = 0 if self.whole_width else along.over_results(tiles * self.tile.columns)
+        return math.gcd(across, along.over_taps(taps) if taps < along.kernel else 0)
 
     def _input_vectors(self, channels: int, spacing: int, ragged: bool) -> tuple[int, int]:
         """The widest access to x within `channels` of a pixel, and the widest that may span pixels."""
@@ -190,7 +192,7 @@ class Block:
             sample, row = divmod(rest, self.rows)
             yield (
                 sample * halo.planes // self.samples * halo.plane_pitch
-                + row * tile.rows * self.shape.rows.advance * halo.row_pitch
-                + column * tile.columns * self.shape.columns.advance * halo.pixel_pitch
+                + self.shape.rows.over_results(row * tile.rows) * halo.row_pitch
+                + self.shape.columns.over_results(column * tile.columns) * halo.pixel_pitch
                 + lane // tile.filter_lanes * tile.groups * self.terms.channels
             )

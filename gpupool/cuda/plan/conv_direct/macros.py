@@ -58,7 +58,10 @@ def _index_type(block: Block) -> str:
     shape, tile, step = block.shape, block.tile, block.shape.step
     overhangs = (1, block.rows * tile.rows * shape.rows.phases, block.columns * tile.columns)
     reaches = [
-        max(axis.before, axis.conv.size) + axis.span(axis.pool.out + overhang, 1) + 2 * axis.conv.span + 16
+        max(abs(axis.before), axis.conv.size)
+        + axis.span(axis.pool.out + overhang, 1) * axis.spread
+        + 2 * axis.conv.span
+        + 16
         for axis, overhang in zip(shape.axes, overhangs, strict=True)
     ]
     offsets = [
@@ -71,7 +74,10 @@ def _index_type(block: Block) -> str:
 
 def _problem_constants(shape: Shape) -> Constants:
     step = shape.step
-    windows = (constants(KERNEL=axis.kernel, STRIDE=axis.conv.stride, DILATION=axis.dilation) for axis in shape.axes)
+    windows = (
+        constants(KERNEL=axis.kernel, STRIDE=axis.conv.stride, DILATION=axis.dilation, SPREAD=axis.spread, LAG=axis.lag)
+        for axis in shape.axes
+    )
     weight_axes = ("GROUP", "FILTER", "CHANNEL", "D", "H", "W")
     return per_axis(windows) + constants(
         INPUT=type_name(step.x.dtype),

@@ -16,7 +16,8 @@ _BUSY_THREADS, _FEWEST_THREADS = 256, 16  # of a multiprocessor
 def choose_tile(shape: Shape, gpu: Gpu) -> Tile:
     """The tile that the memory order calls for, cut down until it fits a thread and fills the GPU."""
     tile = channels_last.wanted_tile(shape) if shape.channels_last else channels_first.wanted_tile(shape)
-    tile = replace(tile, staged=tile.staged and _has_dense_halo(shape))
+    rows, columns = shape.rows.in_spreads(tile.rows), shape.columns.in_spreads(tile.columns)
+    tile = replace(tile, rows=rows, columns=columns, staged=tile.staged and _has_dense_halo(shape))
     while tile.sums(shape) > most_sums(shape) or not unrolled_step(shape, tile):
         if (smaller := _shrunk(shape, tile)) == tile:
             break
@@ -32,8 +33,8 @@ def _has_dense_halo(shape: Shape) -> bool:
 def _shrunk(shape: Shape, tile: Tile) -> Tile:
     """About half the tile, cut where that loses least reuse."""
     cuts = {
-        "rows": shape.rows.sums(tile.rows) if tile.rows > 1 else 0,
-        "columns": shape.columns.sums(tile.columns) / 2 if tile.columns > 1 else 0,
+        "rows": shape.rows.sums(tile.rows) if tile.rows > shape.rows.spread else 0,
+        "columns": shape.columns.sums(tile.columns) / 2 if tile.columns > shape.columns.spread else 0,
         "filters": tile.filters / 2 if tile.filters > 1 and tile.groups == 1 else 0,
         "groups": tile.groups / 2 if tile.groups > 1 else 0,
     }
@@ -41,7 +42,11 @@ def _shrunk(shape: Shape, tile: Tile) -> Tile:
     if not cuts[field]:
         return replace(tile, channels=1)
     half = ceil_div(getattr(tile, field), 2)
-    return replace(tile, **{field: half - half % 4 if field == "columns" and half > 4 else half})
+    if field == "rows":
+        return replace(tile, rows=shape.rows.in_spreads(half))
+    if field == "columns":
+        return replace(tile, columns=shape.columns.in_spreads(half - half % 4 if half > 4 else half))
+    return replace(tile, filters=half) if field == "filters" else replace(tile, groups=half)
 
 
 def _filling(shape: Shape, tile: Tile, gpu: Gpu) -> Tile:

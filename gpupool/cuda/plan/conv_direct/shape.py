@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpupool.cuda.plan.launch import power_of_two_below
+from gpupool.cuda.plan.launch import power_of_two_below, round_up
 from gpupool.cuda.plan.size_classes import NOMINAL_SIDE, SHORT_SIDE, SMALL_SIDE
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
 from gpupool.problem import Axis, ceil_div
@@ -32,7 +32,7 @@ class Along:
     def in_phases(self) -> "Along":
         """Results that lie a dilation apart share their cells, as neighbours do without one."""
         gap = self.conv.dilation
-        if (self.advance, self.pool.kernel) != (1, 1) or 2 * gap > self.nominal:
+        if (self.advance, self.pool.kernel, self.spread) != (1, 1, 1) or 2 * gap > self.nominal:
             return self
         return replace(self, nominal=ceil_div(self.nominal, gap), phases=gap)
 
@@ -45,13 +45,38 @@ class Along:
         return self.conv.kernel
 
     @property
+    def spread(self) -> int:
+        return self.conv.spread
+
+    @property
+    def taps(self) -> int:
+        """Of one sum, which with a spread are only some of the window's."""
+        return ceil_div(self.kernel, self.spread)
+
+    @property
     def advance(self) -> int:
-        """The input cells from one result to the next."""
+        """From one result's windows to the next one's."""
         return self.conv.stride * self.pool.stride
 
     @property
     def before(self) -> int:
-        return self.conv.before + self.pool.before * self.conv.stride
+        """In whole cells, and `lag` is the rest."""
+        return self.conv.before // self.spread + self.pool.before * self.conv.stride
+
+    @property
+    def lag(self) -> int:
+        return self.conv.before % self.spread
+
+    def over_results(self, results: int) -> int:
+        """The cells from one tile to another that is so many results on."""
+        return results * self.advance // self.spread
+
+    def over_taps(self, taps: int) -> int:
+        return taps * self.dilation // self.spread
+
+    def step(self, taps: int) -> int:
+        """The fewest taps from so many on that make a step. Each step must meet its cells alike."""
+        return min(round_up(taps, self.spread), self.kernel)
 
     def sums(self, results: int) -> int:
         return (results - 1) * self.pool.stride + self.pool.kernel
@@ -63,25 +88,31 @@ class Along:
     def fitted(self, most_sums: int, exact: bool = False) -> int:
         """The results of a tile of at most so many sums. Unless `exact`, it is smaller if that wastes less at the
         axis's end, or gives an even number of tiles, which fill blocks better."""
-        most = self.results(most_sums)
+        most = self.in_spreads(self.results(most_sums))
         if exact or self.nominal <= most or not self.is_known:
-            return min(self.nominal, most)
+            return min(round_up(self.nominal, self.spread), most)
 
         def rank(size: int) -> tuple[int, float]:
             tiles = ceil_div(self.nominal, size)
             twentieths_wasted = 20 * tiles * size // self.nominal
             return twentieths_wasted, 1.5 * (tiles % 2) - size
 
-        return min(range(most // 2 + 1, most + 1), key=rank)
+        return min(range(most, most // 2, -self.spread)[::-1], key=rank)
+
+    def in_spreads(self, results: int) -> int:
+        """The nearest size below that a tile may have, or else the least."""
+        return max(results - results % self.spread, self.spread)
 
     def span(self, results: int, taps: int) -> int:
         """The cells from the first to the last that so many results read with so many taps."""
-        return (self.sums(results) - 1) * self.conv.stride + (taps - 1) * self.dilation + 1
+        last = (self.sums(results) - 1) * self.conv.stride + (taps - 1) * self.dilation - self.lag
+        return max(last, 0) // self.spread + 1
 
     def cells(self, results: int, taps: int) -> int:
         """How many cells of that span are read."""
         starts = range(0, self.sums(results) * self.conv.stride, self.conv.stride)
-        return len({start + tap * self.dilation for start in starts for tap in range(taps)})
+        positions = {start + tap * self.dilation - self.lag for start in starts for tap in range(taps)}
+        return max(sum(position % self.spread == 0 for position in positions), 1)
 
 
 @dataclass(frozen=True)
@@ -136,18 +167,22 @@ class Shape:
 
     @property
     def window(self) -> int:
-        """The taps in one plane of a filter."""
-        return self.rows.kernel * self.columns.kernel
+        """The taps of a sum in one plane."""
+        return self.rows.taps * self.columns.taps
+
+    @property
+    def plane_spread(self) -> int:
+        return self.rows.spread * self.columns.spread
 
     @property
     def is_crowded(self) -> bool:
         """Whether a cell is read so often that a halo in shared memory beats guarded loads."""
-        return self.window >= CROWDED_WINDOW or self.columns.kernel >= 9
+        return self.window >= CROWDED_WINDOW or self.columns.taps >= 9
 
     @cached_property
     def is_wide(self) -> bool:
         """Whether a tile had better be one long row, sliding under one row of taps at a time."""
-        width = self.columns.kernel
+        width = self.columns.taps
         # A long row converts 16-bit cells less often, but needs whole vectors to store without waste.
         converts = self.rows.kernel == 1 and self.step.y.itemsize == 2 and self.step.y.vector_width(W) >= 4
         longest = 12 if self.rows.nominal == 1 or converts else 48
@@ -156,7 +191,7 @@ class Shape:
     @property
     def terms(self) -> int:
         """Of one sum."""
-        return self.step.group_channels * self.step.problem.taps
+        return self.step.group_channels * self.axes[0].taps * self.window
 
     @property
     def words(self) -> int:

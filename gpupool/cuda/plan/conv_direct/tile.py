@@ -97,7 +97,8 @@ def _parts_of_window(shape: Shape, tile: Tile) -> list[tuple[int, int]]:
         parts += [(even_part(height, most), width) for most in (32, 16, 8, 4)]
     # Multiples of 4 keep vectors aligned from step to step.
     row_parts = [width, *(4 * even_part(ceil_div(width, 4), most) for most in (8, 4, 2, 1)), 2, 1]
-    return list(dict.fromkeys(parts + [(1, taps) for taps in row_parts if taps <= width]))
+    parts += [(1, taps) for taps in row_parts if taps <= width]
+    return list(dict.fromkeys((shape.rows.step(rows), shape.columns.step(columns)) for rows, columns in parts))
 
 
 def _is_bounded(shape: Shape, tile: Tile, rows: int, columns: int) -> bool:
@@ -108,14 +109,19 @@ def _is_bounded(shape: Shape, tile: Tile, rows: int, columns: int) -> bool:
         return False
     # A last, shorter step is unrolled too.
     taps = (rows + shape.rows.kernel % rows) * (columns + shape.columns.kernel % columns)
-    products = tile.sums(shape) * tile.channels * taps * (2 if shape.step.problem.interpolate else 1)
+    products = _products(shape, tile, taps) * (2 if shape.step.problem.interpolate else 1)
     loads = 0 if tile.staged else _cells(shape, tile, rows, columns) / _packing(shape, tile)
     weights = rows * columns * tile.channels * tile.outputs
-    return taps == 1 or (products <= tile.step_products and loads <= _MOST_LOADS and weights <= _MOST_WEIGHTS)
+    is_least = (rows, columns) == (shape.rows.step(1), shape.columns.step(1))
+    return is_least or (products <= tile.step_products and loads <= _MOST_LOADS and weights <= _MOST_WEIGHTS)
+
+
+def _products(shape: Shape, tile: Tile, taps: int) -> int:
+    return tile.sums(shape) * tile.channels * taps // shape.plane_spread
 
 
 def _repeats(shape: Shape, tile: Tile, rows: int, columns: int) -> bool:
-    return shape.terms > tile.channels * rows * columns
+    return shape.step.group_channels * shape.step.problem.taps > tile.channels * rows * columns
 
 
 def _cells(shape: Shape, tile: Tile, rows: int, columns: int) -> int:
@@ -127,7 +133,7 @@ def _packing(shape: Shape, tile: Tile) -> int:
     x = shape.step.x
     if tile.patch_channels < x.shape[C] and shape.channels_last:
         return math.gcd(x.vector_width(C), tile.patch_channels)
-    return math.gcd(shape.row_vector(x), tile.columns * shape.columns.advance * tile.patch_channels)
+    return math.gcd(shape.row_vector(x), shape.columns.over_results(tile.columns) * tile.patch_channels)
 
 
 def _loaded_words(shape: Shape, tile: Tile, cells: int) -> int:
@@ -153,7 +159,7 @@ def _step(shape: Shape, tile: Tile, rows: int, columns: int) -> Unrolled:
         sliding = shape.rows.sums(tile.rows) == 1
         loading = held + loaded + 2 * tile.outputs if repeats or sliding else loaded
         registers = max(0 if sliding else registers, loading if repeats else min(loading, MOST_REGISTERS))
-    return Unrolled(rows, columns, prefers_taps, tile.sums(shape) * tile.channels * rows * columns, cells, registers)
+    return Unrolled(rows, columns, prefers_taps, _products(shape, tile, rows * columns), cells, registers)
 
 
 def _operands(shape: Shape, tile: Tile, rows: int, columns: int) -> tuple[int, int]:
