@@ -11,18 +11,7 @@
 #include "conv_direct/cached.cuh"
 #endif
 
-constexpr int PASSES_D = ceil_div(KERNEL_D, PASS_D), PASSES_H = ceil_div(KERNEL_H, PASS_H);
-constexpr int PASSES_W = ceil_div(KERNEL_W, PASS_W);
-constexpr int PASSES = ceil_div(GROUP_CHANNELS, PASS_CHANNELS) * PASSES_D * PASSES_H * PASSES_W;
-
-DEVICE Term first_term_of_pass(u32 pass) {
-  Term first;
-  first.w = take_digit(pass, PASSES_W) * PASS_W;
-  first.h = take_digit(pass, PASSES_H) * PASS_H;
-  first.d = take_digit(pass, PASSES_D) * PASS_D;
-  first.channel = pass * PASS_CHANNELS;
-  return first;
-}
+static_assert(!STAGED || THREADS == LANES * BLOCK_W * BLOCK_H * BLOCK_SAMPLES);
 
 // The taps of a pass along an axis. The last pass may have fewer.
 template <int KERNEL, int PASS>
@@ -82,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   __builtin_assume(threadIdx.x < THREADS);
   WeightVector* weights = ptx::dynamic_shared<WeightVector>();
   const Geometry geometry(sizes);
-  const Work work(sizes);
+  const Work work(sizes, threadIdx.x);
   const Input input(geometry, work, weights + WEIGHT_BYTES / sizeof(WeightVector));
   const bool active = work.has_results(geometry, sizes.batch);
 

@@ -39,3 +39,12 @@ struct Deal {
     }
   }
 };
+
+// As take_digit, of a number known to be below LIMIT. It costs nothing if that leaves only one digit.
+template <int RADIX, int LIMIT>
+DEVICE u32 take_digit_below(u32& number) {
+  if (LIMIT > RADIX) return take_digit(number, RADIX);
+  const u32 digit = number;
+  number = 0;
+  return digit;
+}

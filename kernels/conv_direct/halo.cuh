@@ -14,7 +14,7 @@ constexpr int BLOCK_SUMS_H = (BLOCK_H - 1) * TILE_H * POOL_STRIDE_H + SUMS_H;
 constexpr int BLOCK_SUMS_W = (BLOCK_W - 1) * TILE_W * POOL_STRIDE_W + SUMS_W;
 constexpr int HALO_ROWS = WHOLE_H ? HEIGHT : Down::cells(BLOCK_SUMS_H, PASS_H);
 constexpr int HALO_COLUMNS = WHOLE_W ? WIDTH : Across::cells(BLOCK_SUMS_W, PASS_W);
-constexpr int LINE_COPIES = ceil_div(HALO_SKIP + HALO_COLUMNS * LINE_CHANNELS, COPY);
+constexpr int LINE_COPIES = ceil_div(round_up(HALO_SKIP + HALO_COLUMNS * LINE_CHANNELS, LINE_MULTIPLE), COPY);
 
 static_assert(PIXEL_PITCH >= LINE_CHANNELS && ROW_PITCH >= HALO_SKIP + HALO_COLUMNS * PIXEL_PITCH);
 static_assert(ROW_PITCH >= LINE_COPIES * COPY && PLANE_PITCH >= HALO_ROWS * ROW_PITCH);

@@ -18,12 +18,10 @@ struct Results {
       : geometry(geometry), at(at) {
     UNROLLED_FOR(output, TILE_OUTPUTS) {
       const bool real = filter_exists(at.group, at.filter + output);
-      bias[output] = HAS_BIAS && real ? convert<Value>(biases[(first_channel() + output) * bias_step]) : 0;
+      bias[output] = HAS_BIAS && real ? convert<Value>(biases[(at.channel() + output) * bias_step]) : 0;
       UNROLLED_FOR(i, TILE_H * TILE_W) pooled[i / TILE_W][i % TILE_W][output] = Finish::Reduce::identity();
     }
   }
-
-  DEVICE int first_channel() const { return at.group * GROUP_FILTERS + at.filter; }
 
   DEVICE Sums start() const {
     return Sums([&](int output) { return STARTS_FROM_BIAS ? bias[output] : 0; });
@@ -66,8 +64,7 @@ struct Results {
   DEVICE void store(OUTPUT* sample) const {
     constexpr int INTERLEAVED = CHANNELS_LAST ? TILE_OUTPUTS : 1;
     static_assert(TILE_W * INTERLEAVED % STORE == 0);
-    OUTPUT* corner = advanced(sample, first_channel() * geometry.y_channel + at.d * geometry.d.y_step +
-                                          at.row() * geometry.h.y_step + at.w * geometry.w.y_step);
+    OUTPUT* corner = advanced(sample, at.result_offset(geometry));
     UNROLLED_FOR(plane, TILE_OUTPUTS / INTERLEAVED) {
       UNROLLED_FOR(y, TILE_H) {
         OUTPUT* line = advanced(corner, plane * geometry.y_channel + y * (ROW_PHASES * geometry.h.y_step));

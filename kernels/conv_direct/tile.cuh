@@ -112,6 +112,11 @@ struct Term {
 
   DEVICE Term operator+(Term other) const { return {channel + other.channel, d + other.d, h + other.h, w + other.w}; }
 
+  DEVICE Index weight_offset() const {
+    return channel * Index(WEIGHT_STEP_CHANNEL) + d * Index(WEIGHT_STEP_D) + h * Index(WEIGHT_STEP_H) +
+           w * Index(WEIGHT_STEP_W);
+  }
+
   // False beyond the end of a last pass that is shorter than the others.
   DEVICE bool exists() const {
     return (GROUP_CHANNELS % PASS_CHANNELS == 0 || channel < GROUP_CHANNELS) &&
@@ -120,6 +125,19 @@ struct Term {
   }
 };
 
+constexpr int PASSES_D = ceil_div(KERNEL_D, PASS_D), PASSES_H = ceil_div(KERNEL_H, PASS_H);
+constexpr int PASSES_W = ceil_div(KERNEL_W, PASS_W);
+constexpr int PASSES = ceil_div(GROUP_CHANNELS, PASS_CHANNELS) * PASSES_D * PASSES_H * PASSES_W;
+
+DEVICE Term first_term_of_pass(u32 pass) {
+  Term first;
+  first.w = take_digit(pass, PASSES_W) * PASS_W;
+  first.h = take_digit(pass, PASSES_H) * PASS_H;
+  first.d = take_digit(pass, PASSES_D) * PASS_D;
+  first.channel = pass * PASS_CHANNELS;
+  return first;
+}
+
 // The first result of a block or of a thread, or the distance between the two.
 struct Corner {
   u32 sample;
@@ -127,6 +145,12 @@ struct Corner {
   int phase, group, filter;
 
   DEVICE Index row(int below = 0) const { return phase + (h + below) * ROW_PHASES; }
+  DEVICE int channel() const { return group * GROUP_FILTERS + filter; }
+
+  // Within its sample, in bytes.
+  DEVICE Index result_offset(const Geometry& geometry) const {
+    return channel() * geometry.y_channel + d * geometry.d.y_step + row() * geometry.h.y_step + w * geometry.w.y_step;
+  }
 
   DEVICE Corner operator+(Corner other) const {
     return {sample + other.sample, d + other.d,         h + other.h,          w + other.w,
@@ -140,14 +164,14 @@ struct Work {
   Corner block, within;
   int lane;
 
-  DEVICE explicit Work(const Sizes& sizes) : block(), within() {
+  DEVICE Work(const Sizes& sizes, u32 thread) : block(), within() {
     u32 block_index = blockIdx.x;
     block.filter = take_digit(block_index, ceil_div(GROUP_FILTERS, BLOCK_FILTERS)) * BLOCK_FILTERS;
     block.group = take_digit(block_index, ceil_div(GROUPS, BLOCK_GROUPS)) * BLOCK_GROUPS;
     const auto take_column = [&](u32& index) { return Index(sizes.across.take<FIXED.across.value>(index)); };
     const auto take_row = [&](u32& index) { return Index(sizes.down.take<FIXED.down.value>(index)); };
 
-    u32 tile = STAGED ? threadIdx.x : block_index * THREADS + threadIdx.x;
+    u32 tile = STAGED ? thread : block_index * THREADS + thread;
     lane = take_digit(tile, LANES);
     within.filter = lane_filter(lane);
     within.group = lane_group(lane);
@@ -178,4 +202,4 @@ struct Work {
            ((!STAGED && ROW_PHASES == 1) || at.row() < geometry.h.results) && (!STAGED || at.w < geometry.w.results);
   }
 };
-static_assert(STAGED ? THREADS == LANES * BLOCK_W * BLOCK_H * BLOCK_SAMPLES : BLOCK_W * BLOCK_H == 1);
+static_assert(STAGED || BLOCK_W * BLOCK_H == 1);

@@ -29,15 +29,6 @@ DEVICE constexpr bool is_inside_window(i64 step) {
   return step != 0 && magnitude(step) < magnitude(WEIGHT_STEP_W ? WEIGHT_STEP_W : WEIGHT_STEP_H);
 }
 
-// As take_digit, of a number known to be below LIMIT. It costs nothing if that leaves only one digit.
-template <int RADIX, int LIMIT>
-DEVICE u32 take_digit_below(u32& number) {
-  if (LIMIT > RADIX) return take_digit(number, RADIX);
-  const u32 digit = number;
-  number = 0;
-  return digit;
-}
-
 constexpr int PASS_TERMS = PASS_CHANNELS * PASS_D * PASS_H * PASS_W;
 
 // The index-th term of a pass, counted as the weight lies in memory.
@@ -60,8 +51,7 @@ struct LaneWeights {
 // Filters past the last are zeros, and their sums are dropped.
 DEVICE LaneWeights read_weights(const OUTPUT* weight, Corner block, Term term, u32 lane) {
   const int group = block.group + lane_group(lane), filter = block.filter + lane_filter(lane);
-  const OUTPUT* tap = weight + (term.channel * Index(WEIGHT_STEP_CHANNEL) + term.d * Index(WEIGHT_STEP_D) +
-                                term.h * Index(WEIGHT_STEP_H) + term.w * Index(WEIGHT_STEP_W));
+  const OUTPUT* tap = weight + term.weight_offset();
   const OUTPUT* first = tap + (group * Index(WEIGHT_STEP_GROUP) + filter * Index(WEIGHT_STEP_FILTER));
   LaneWeights read = {};
   UNROLLED_FOR(output, TILE_OUTPUTS) {

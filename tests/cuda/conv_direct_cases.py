@@ -124,6 +124,29 @@ def random_transposed_call(seed):
     return getattr(gp, f"conv_transpose{rank}d"), (x, weight, *bias), keywords
 
 
+def random_half_call(seed):
+    """(op, args, keywords) of a small 16-bit convolution of few filters, with holes in some."""
+    random = np.random.default_rng([seed, 3])
+    rank, batch = pick(random, 1, 2, 2, 2, 2, 3), pick(random, 1, 2, 3, 9)
+    while True:
+        groups, channels, filters = pick(random, (1, 1, 1), (1, 3, 1), (3, 1, 1), (2, 1, 2), (2, 5, 1))
+        sizes, kernel, keywords = random_geometry(random, rank)
+        sizes[-1] += pick(random, 0, 0, 24, 43)
+        keywords["stride"], keywords["dilation"] = np.minimum(
+            [keywords["stride"], keywords["dilation"]], [[2], [3]]
+        ).tolist()
+        outs = gp.output_size(sizes, kernel, **keywords)
+        if batch * groups * channels * filters * math.prod(outs) * math.prod(kernel[:-1]) <= MOST_TERMS // 16:
+            break
+    x = random_view(random, (batch, groups * channels, *sizes), pick(random, *DTYPES[3:5]), random.random() < 0.15)
+    x[random.random(x.shape) < pick(random, 0, 0.002)] = pick(random, np.nan, np.inf)
+    weight = noise(random, (groups * filters, channels, *kernel), "f4", random.random() < 0.5)
+    bias = [random.normal(size=groups * filters).astype("f4")] * (random.random() < 0.5)
+    keywords |= {"groups": groups, "layout": "channels_first", "activation": pick(random, None, "silu")}
+    keywords["padding_mode"] = pick(random, "zeros", pick(random, *BORDERS))
+    return CONVOLUTIONS[rank], (x, weight / math.sqrt(weight[0].size), *bias), keywords
+
+
 def random_tile(seed):
     """Changes that make small problems take several passes, parts of windows, and the other way of reading."""
     random = np.random.default_rng([seed, 1])

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from gpupool.cuda.plan import conv_direct, conv_general, conv_mma, conv_wgmma, conv_wide
+from gpupool.cuda.plan import conv_direct, conv_general, conv_mma, conv_toeplitz, conv_wgmma, conv_wide
 from gpupool.cuda.plan.pooling import (
     pool,
     pool_backward,
@@ -21,7 +21,7 @@ from gpupool.cuda.plan.weight_grad import (
     weight_grad_wide,
 )
 
-CONVOLUTION: tuple[ModuleType, ...] = (conv_wide, conv_wgmma, conv_mma, conv_direct, conv_general)
+CONVOLUTION: tuple[ModuleType, ...] = (conv_wide, conv_wgmma, conv_toeplitz, conv_mma, conv_direct, conv_general)
 SPREAD_CONVOLUTION: tuple[ModuleType, ...] = (conv_direct, conv_general)
 POOLING: tuple[ModuleType, ...] = (pool, pool_wide, pool_bins, pool_general)
 UNPOOLING: tuple[ModuleType, ...] = (

@@ -5,18 +5,20 @@ from dataclasses import replace
 
 from gpupool.cuda.plan.conv_direct.arrange import choose_block
 from gpupool.cuda.plan.conv_direct.block import Block, Halo
-from gpupool.cuda.plan.conv_direct.macros import kernel_constants, size_words
+from gpupool.cuda.plan.conv_direct.macros import launch_of
 from gpupool.cuda.plan.conv_direct.rules import choose_tile, is_sparse
 from gpupool.cuda.plan.conv_direct.shape import Shape
-from gpupool.cuda.plan.conv_direct.tile import Tile, unrolled_step
+from gpupool.cuda.plan.conv_direct.tile import ROOMY_REGISTERS, Tile, unrolled_step
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import LARGEST_GRID, LARGEST_INT, Context, Launch, counted, flatten, require, required
-from gpupool.cuda.plan.steps import C, ConvStep, N, are_plain
+from gpupool.cuda.plan.launch import Context, Launch, constants, counted, require, required
+from gpupool.cuda.plan.steps import ConvStep, are_plain
 from gpupool.problem import ceil_div
 
 # The products that the CUDA cores do while a byte is written and read back.
 _PRODUCTS_OF_A_BYTE = 16
 _LIGHT_PRODUCT_BYTES = 24  # of accumulators, that the CUDA cores add to while the memory moves one byte
+_PREFETCHED_CELLS = 72
+_SHORT_PRODUCTS, _UNROLLED_PRODUCTS = 256, 1800
 _MOST_SPREAD = 16  # within a plane: a tile holds a result of each phase
 
 
@@ -33,34 +35,20 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     if pool := step.problem.pool:
         require(are_plain(pool.axes), "it fuses no dilated or adaptive pool")
         context.prefer(not step.suits_tensor_cores(context.gpu), "the tensor cores and a pool of its own are faster")
-    counts = (step.x.shape[N], step.x.shape[C], step.y.shape[C], step.group_channels * step.problem.taps)
-    require(max(counts) < LARGEST_INT // 2, "samples, channels and terms are counted in 32 bits")
-    require(step.x.size, "the input is all padding")
     shape = Shape.of(step)
-    require(all(max(axis.conv.span, axis.advance) < 2**24 for axis in shape.axes), "the windows are too spread out")
     block, halo = _fitting_block(shape, context.tile(choose_tile(shape, context.gpu)), context.gpu)
     context.prefer(not is_sparse(shape, block.tile, context.gpu), "so few long sums had better be shared by threads")
     context.prefer(_recomputed_terms(block) <= _PRODUCTS_OF_A_BYTE * step.y.itemsize, "the pool's windows overlap")
 
-    shared_bytes = block.weight_bytes + (halo.nbytes if halo else 0)
-    launch = Launch(
-        "conv_direct.cu",
-        "convolve_directly",
-        kernel_constants(block, halo, shared_bytes, context.gpu),
-        (_block_count(block),),
-        block.threads,
-        (shape.step.x, step.weight, step.bias, shape.step.y),
-        flatten(value for value, _ in size_words(block)),
-        shared_bytes,
-        _summary(block),
-    )
-    return [launch]
+    own = constants(UNROLL=_unrolled_steps(block), BY_TAP=block.unrolled.by_tap, SKIPS_ROWS=block.skips_rows)
+    registers = _register_cap(block.unrolled.registers)
+    return [launch_of("conv_direct.cu", "convolve_directly", block, halo, registers, context.gpu, _summary(block), own)]
 
 
 def _fitting_block(shape: Shape, tile: Tile, gpu: Gpu) -> tuple[Block, Halo | None]:
     """A tile whose halo does not fit shared memory does without one. A halo of several groups holds them whole."""
     unrolled = required(unrolled_step(shape, tile), "the sums under one result do not fit a thread's registers")
-    block = choose_block(shape, tile, unrolled, max(gpu.shared_bytes // 3, 32 * 1024))
+    block = choose_block(Block.of(shape, tile, unrolled), gpu)
     whole_groups = tile.group_lanes == 1 or block.terms.channels == shape.step.group_channels
     halo = block.halo() if tile.staged and whole_groups and block.shared_bytes <= gpu.shared_bytes else None
     if tile.staged and (not halo or block.weight_bytes + halo.nbytes > gpu.shared_bytes):
@@ -78,17 +66,24 @@ def _recomputed_terms(block: Block) -> float:
     return (math.prod(overlaps) - 1) * block.shape.terms
 
 
-def _block_count(block: Block) -> int:
-    shape, tile, step = block.shape, block.tile, block.shape.step
-    places = math.prod(block.counts) * shape.rows.phases * ceil_div(shape.batch, block.samples)
-    if not tile.staged:
-        threads = places * block.samples * tile.lanes
-        require(threads + block.threads <= LARGEST_INT, "a filter's tiles are counted in 32 bits")
-        places = ceil_div(threads, block.threads)
-    filter_blocks = ceil_div(step.group_filters, tile.filters * tile.filter_lanes)
-    count = places * filter_blocks * ceil_div(step.groups, tile.groups * tile.group_lanes)
-    require(count <= LARGEST_GRID, "there would be too many blocks")
-    return count
+def _unrolled_steps(block: Block) -> int:
+    """Short steps are unrolled together, so that the loads of one overlap the products of another."""
+    step, shape = block.unrolled, block.shape
+    loops = ceil_div(block.terms.columns, step.columns), ceil_div(block.terms.rows, step.rows), block.steps
+    steps = next((count for count in loops if count > 1), 1)
+    most = min(_UNROLLED_PRODUCTS // shape.sum_words // step.products, 8)
+    if not block.tile.staged:
+        prefetched = _PREFETCHED_CELLS // (step.cells * shape.sum_words * (2 if block.global_load() == 1 else 1))
+        most = min(most, prefetched) if prefetched >= 3 and not block.skips_rows else 1
+    elif steps > most or shape.channels_last:
+        # Shared memory is near, and the compiler would gather the channels of unrolled steps until it spilled.
+        most = min(most, _SHORT_PRODUCTS // step.products)
+    return max(count for count in range(1, max(most, 1) + 1) if steps % count == 0 or steps > 4 * count)
+
+
+def _register_cap(needed: int) -> int:
+    """A little above what the tile needs, so that the compiler hoists loads but does not spill."""
+    return 80 if needed <= 44 else 96 if needed <= 64 else 128 if needed <= ROOMY_REGISTERS else 168
 
 
 def _summary(block: Block) -> str:

@@ -4,14 +4,16 @@ import bisect
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from gpupool.cuda.plan.conv_direct.block import Block, Terms
-from gpupool.cuda.plan.conv_direct.shape import Along, Shape
-from gpupool.cuda.plan.conv_direct.tile import Tile, Unrolled
-from gpupool.cuda.plan.gpu import WARP
+from gpupool.cuda.plan.conv_direct.shape import Along
+from gpupool.cuda.plan.gpu import KIB, WARP, Gpu
 from gpupool.cuda.plan.launch import even_part, power_of_two_below, round_up
 from gpupool.cuda.plan.steps import C, W
 from gpupool.problem import ceil_div
+
+AnyBlock = TypeVar("AnyBlock", bound=Block)
 
 # Instructions, against one for a product.
 _CELL_COST, _WEIGHT_COST, _PASS_COST, _BLOCK_COST = 2, 6, 100, 2000
@@ -19,9 +21,10 @@ _SHARED_END_BYTES = 16
 _THREAD_BYTES = 400  # of shared memory, beyond which it and not the registers limits the resident threads
 
 
-def choose_block(shape: Shape, tile: Tile, unrolled: Unrolled, most_bytes: int) -> Block:
-    """The cheapest block for a tile, with the longest pass that fits. It may still need more than `most_bytes`."""
-    block = Block(shape, tile, unrolled, Terms(tile.channels, 1, unrolled.rows, unrolled.columns))
+def choose_block(block: AnyBlock, gpu: Gpu) -> AnyBlock:
+    """The cheapest block of a lone tile's like, with the longest pass that fits. Even one step may be too long."""
+    shape, tile = block.shape, block.tile
+    most_bytes = max(gpu.shared_bytes // 3, 32 * KIB)
     if not tile.staged:
         samples = math.gcd(shape.batch, 16) if block.skips_rows else 1
         return _with_longest_pass(replace(block, samples=samples), min(tile.pass_bytes, most_bytes))
@@ -29,7 +32,7 @@ def choose_block(shape: Shape, tile: Tile, unrolled: Unrolled, most_bytes: int) 
     return min(blocks, key=lambda one: (max(one.shared_bytes, most_bytes), _cost(one)))
 
 
-def _arrangements(block: Block) -> Iterator[Block]:
+def _arrangements(block: AnyBlock) -> Iterator[AnyBlock]:
     shape, tile = block.shape, block.tile
     # A small plane may have a few threads more, if that spares it a nearly empty block.
     room = max((tile.threads * 5 // 4 if shape.columns.is_known else tile.threads) // tile.lanes, 1)
@@ -59,7 +62,7 @@ def _cost(block: Block) -> float:
     pieces = block.halo_columns if partial else 1
     line = block.halo_columns * block.line_channels + pieces * _SHARED_END_BYTES / shape.step.x.itemsize
     copies = _CELL_COST * halo.planes * block.halo_rows * line + _WEIGHT_COST * terms * tile.outputs * tile.lanes
-    cost = threads * (tile.sums(shape) * terms / shape.plane_spread + _PASS_COST) + copies + _BLOCK_COST
+    cost = threads * (block.pass_instructions + _PASS_COST) + copies + _BLOCK_COST
     blocks = _blocks(shape.rows, tile.rows * block.rows) * _blocks(shape.columns, tile.columns * block.columns)
     # Few resident threads hide neither the copies' latency nor their own.
     starved = 1 + max(block.shared_bytes / block.threads - _THREAD_BYTES, 0) / (4 * _THREAD_BYTES)
@@ -75,14 +78,16 @@ def _blocks(along: Along, results: int) -> float:
     return ceil_div(along.nominal, results) if exact else along.nominal / results + 0.5
 
 
-def _with_longest_pass(block: Block, most_bytes: int) -> Block:
+def _with_longest_pass(block: AnyBlock, most_bytes: int) -> AnyBlock:
     """Grows a pass from one step: along the row, then to more rows, planes and channels."""
     whole = Terms(block.shape.step.group_channels, *(axis.kernel for axis in block.shape.axes))
     for field in reversed(Terms._fields):
         unit, total = getattr(block.terms, field), getattr(whole, field)
         steps = ceil_div(total, unit)
 
-        def grown(count: int, block: Block = block, field: str = field, unit: int = unit, total: int = total) -> Block:
+        def grown(
+            count: int, block: AnyBlock = block, field: str = field, unit: int = unit, total: int = total
+        ) -> AnyBlock:
             return replace(block, terms=block.terms._replace(**{field: min(count * unit, total)}))
 
         fitting = bisect.bisect_right(range(1, steps + 1), most_bytes, key=lambda count: grown(count).shared_bytes)

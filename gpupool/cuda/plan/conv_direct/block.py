@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 from gpupool.cuda.plan.conv_direct.shape import Along, Shape
 from gpupool.cuda.plan.conv_direct.tile import Tile, Unrolled
 from gpupool.cuda.plan.gpu import BANK_ROW_BYTES, bank_clocks
-from gpupool.cuda.plan.launch import round_up
+from gpupool.cuda.plan.launch import LARGEST_GRID, LARGEST_INT, require, round_up
 from gpupool.cuda.plan.steps import C, W
 from gpupool.dtypes import DType, is_float
 from gpupool.problem import ceil_div
@@ -51,9 +51,38 @@ class Block:
     rows: int = 1
     columns: int = 1
 
+    line_multiple: ClassVar[int] = 1  # of elements, up to which a line of the halo is filled
+
+    @classmethod
+    def of(cls, shape: Shape, tile: Tile, unrolled: Unrolled) -> Self:
+        """One tile, and a pass of one step."""
+        return cls(shape, tile, unrolled, Terms(tile.channels, 1, unrolled.rows, unrolled.columns))
+
+    @property
+    def tiles(self) -> int:
+        return self.samples * self.rows * self.columns
+
     @property
     def threads(self) -> int:
-        return self.tile.lanes * self.samples * self.rows * self.columns if self.tile.staged else self.tile.threads
+        return self.tile.lanes * self.tiles if self.tile.staged else self.tile.threads
+
+    @property
+    def grid(self) -> int:
+        shape, tile, step = self.shape, self.tile, self.shape.step
+        places = math.prod(self.counts) * shape.rows.phases * ceil_div(shape.batch, self.samples)
+        if not tile.staged:
+            threads = places * self.samples * tile.lanes
+            require(threads + self.threads <= LARGEST_INT, "a filter's tiles are counted in 32 bits")
+            places = ceil_div(threads, self.threads)
+        filter_blocks = ceil_div(step.group_filters, tile.filters * tile.filter_lanes)
+        count = places * filter_blocks * ceil_div(step.groups, tile.groups * tile.group_lanes)
+        require(count <= LARGEST_GRID, "there would be too many blocks")
+        return count
+
+    @property
+    def pass_instructions(self) -> float:
+        """In which a thread multiplies."""
+        return self.tile.sums(self.shape) * math.prod(self.terms) / self.shape.plane_spread
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -151,10 +180,7 @@ class Block:
         spacing = self._start_spacing(self.columns, self.terms.columns)
         within, spanning = self._input_vectors(channels, spacing, ragged=True)
         copy = within if pixel_padding else max(within, spanning)
-        # Cells are converted as they are copied, unless the copy can be asynchronous and few threads read each.
-        reread = self.unrolled.rows < self.shape.rows.kernel or self.unrolled.columns < self.shape.columns.kernel
-        converts = copy * step.x.itemsize < 4 or reread or not is_float(step.x.dtype)
-        cell = step.accumulator if converts else step.x.dtype
+        cell = self._cell(copy)
         widest = WIDEST_ACCESS // cell.itemsize
         copy = min(copy, 2 * widest)
         load = math.gcd(widest, self.tile.patch_channels)
@@ -163,11 +189,20 @@ class Block:
             load = math.gcd(widest, self._start_spacing(1, self.unrolled.columns) * pixel_pitch)
         skip = 0 if self.whole_width else -self.shape.columns.before * channels % copy
         access = max(load, min(copy, widest))
-        row_pitch = round_up(skip + self.halo_columns * pixel_pitch, max(load, copy)) + row_padding * access
+        row_pitch = (
+            round_up(skip + self.halo_columns * pixel_pitch, max(load, copy, self.line_multiple)) + row_padding * access
+        )
         checks = copy > within and (not self.shape.has_zero_border or self.shape.row_vector(step.x) % copy != 0)
         planes = self.samples * self.terms.depth * (1 if self.shape.channels_last else self.terms.channels)
         plane_pitch = self.halo_rows * row_pitch + plane_padding * access
         return Halo(cell, copy, checks, load, pixel_pitch, row_pitch, plane_pitch, planes)
+
+    def _cell(self, copy: int) -> DType:
+        """Cells are converted as they are copied, unless the copy can be asynchronous and few threads read each."""
+        step = self.shape.step
+        reread = self.unrolled.rows < self.shape.rows.kernel or self.unrolled.columns < self.shape.columns.kernel
+        converts = copy * step.x.itemsize < 4 or reread or not is_float(step.x.dtype)
+        return step.accumulator if converts else step.x.dtype
 
     def halo(self) -> Halo:
         """Padded so that the threads of a warp read different banks."""
@@ -186,7 +221,7 @@ class Block:
 
     def _patch_offsets(self, halo: Halo) -> Iterator[int]:
         tile = self.tile
-        for thread in range(self.threads):
+        for thread in range(self.tiles * tile.lanes):
             rest, lane = divmod(thread, tile.lanes)
             rest, column = divmod(rest, self.columns)
             sample, row = divmod(rest, self.rows)

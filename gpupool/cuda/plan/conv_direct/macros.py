@@ -1,39 +1,50 @@
-"""The constants that conv_direct.cu is compiled with, and the sizes that it is given."""
+"""The launch of a kernel that is built on conv_direct/tile.cuh: its constants, and the sizes that it is given."""
 
 from gpupool.cuda.plan.conv_direct.block import Block, Halo
 from gpupool.cuda.plan.conv_direct.shape import Shape
-from gpupool.cuda.plan.conv_direct.tile import ROOMY_REGISTERS
 from gpupool.cuda.plan.gpu import WARP, Gpu
 from gpupool.cuda.plan.launch import (
     LARGEST_INT,
     Constants,
+    Launch,
     constants,
     divider,
+    flatten,
     known,
     per_axis,
     round_up,
     type_name,
 )
 from gpupool.cuda.plan.steps import C, D, N, border_constant
-from gpupool.problem import ceil_div
-
-_PREFETCHED_CELLS = 72
-_SHORT_PRODUCTS, _UNROLLED_PRODUCTS = 256, 1800
 
 
-def kernel_constants(block: Block, halo: Halo | None, shared_bytes: int, gpu: Gpu) -> Constants:
-    known_sizes = (str(known(value, fixed)) for value, fixed in size_words(block))
-    return (
-        *constants(KNOWN_SIZES=",".join(known_sizes), INDEX=_index_type(block)),
+def launch_of(
+    source: str,
+    entry: str,
+    block: Block,
+    halo: Halo | None,
+    registers: int,
+    gpu: Gpu,
+    summary: str,
+    own: Constants = (),
+) -> Launch:
+    """`registers` caps those of a thread, and `own` are the constants that only this kernel has."""
+    step, words = block.shape.step, _size_words(block)
+    shared_bytes = block.weight_bytes + (halo.nbytes if halo else 0)
+    macros = (
+        *constants(KNOWN_SIZES=",".join(str(known(*word)) for word in words), INDEX=_index_type(block)),
         *_problem_constants(block.shape),
         *_pool_constants(block.shape),
         *_tile_constants(block),
         *_access_constants(block, halo),
-        *constants(UNROLL=_unrolled_steps(block), RESIDENT_BLOCKS=_resident_blocks(block, shared_bytes, gpu)),
+        *constants(RESIDENT_BLOCKS=max(gpu.resident_blocks(round_up(block.threads, WARP), registers, shared_bytes), 1)),
+        *own,
     )
+    arrays, sizes = (step.x, step.weight, step.bias, step.y), flatten(value for value, _ in words)
+    return Launch(source, entry, macros, (block.grid,), block.threads, arrays, sizes, shared_bytes, summary)
 
 
-def size_words(block: Block) -> list[tuple[int, bool]]:
+def _size_words(block: Block) -> list[tuple[int, bool]]:
     """The words of `Sizes` in tile.cuh, and whether each is a constant too."""
     shape = block.shape
     x, y = shape.step.x, shape.step.y
@@ -117,11 +128,9 @@ def _tile_constants(block: Block) -> Constants:
         BLOCK_W=block.columns,
         WHOLE_H=block.whole_height,
         WHOLE_W=block.whole_width,
-        SKIPS_ROWS=block.skips_rows,
         STEP_CHANNELS=tile.channels,
         STEP_H=block.unrolled.rows,
         STEP_W=block.unrolled.columns,
-        BY_TAP=block.unrolled.by_tap,
         PASS_CHANNELS=block.terms.channels,
         PASS_D=block.terms.depth,
         PASS_H=block.terms.rows,
@@ -139,31 +148,10 @@ def _access_constants(block: Block, halo: Halo | None) -> Constants:
         LOAD=halo.load,
         CELL=type_name(halo.cell),
         COPY=halo.copy,
+        LINE_MULTIPLE=block.line_multiple,
         CHECKS_COPIES=halo.checks_copies,
         PIXEL_PITCH=halo.pixel_pitch,
         ROW_PITCH=halo.row_pitch,
         PLANE_PITCH=halo.plane_pitch,
         HALO_BYTES=halo.nbytes,
     )
-
-
-def _unrolled_steps(block: Block) -> int:
-    """Short steps are unrolled together, so that the loads of one overlap the products of another."""
-    step, shape = block.unrolled, block.shape
-    loops = ceil_div(block.terms.columns, step.columns), ceil_div(block.terms.rows, step.rows), block.steps
-    steps = next((count for count in loops if count > 1), 1)
-    most = min(_UNROLLED_PRODUCTS // shape.sum_words // step.products, 8)
-    if not block.tile.staged:
-        prefetched = _PREFETCHED_CELLS // (step.cells * shape.sum_words * (2 if block.global_load() == 1 else 1))
-        most = min(most, prefetched) if prefetched >= 3 and not block.skips_rows else 1
-    elif steps > most or shape.channels_last:
-        # Shared memory is near, and the compiler would gather the channels of unrolled steps until it spilled.
-        most = min(most, _SHORT_PRODUCTS // step.products)
-    return max(count for count in range(1, max(most, 1) + 1) if steps % count == 0 or steps > 4 * count)
-
-
-def _resident_blocks(block: Block, shared_bytes: int, gpu: Gpu) -> int:
-    """Caps the registers a little above what the tile needs, so that the compiler hoists loads but does not spill."""
-    needed = block.unrolled.registers
-    registers = 80 if needed <= 44 else 96 if needed <= 64 else 128 if needed <= ROOMY_REGISTERS else 168
-    return max(gpu.resident_blocks(round_up(block.threads, WARP), registers, shared_bytes), 1)

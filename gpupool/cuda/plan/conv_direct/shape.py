@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpupool.cuda.plan.launch import power_of_two_below, round_up
+from gpupool.cuda.plan.launch import LARGEST_INT, power_of_two_below, require, round_up
 from gpupool.cuda.plan.size_classes import NOMINAL_SIDE, SHORT_SIDE, SMALL_SIDE
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
 from gpupool.problem import Axis, ceil_div
@@ -12,6 +12,7 @@ from gpupool.views import WIDEST_ACCESS, View
 
 CROWDED_WINDOW = 36
 LARGEST_UNROLLED_WINDOW = 81
+_LONGEST_REACH = 2**24
 _SIGNAL_LENGTHS = (256, 2048, 65536)
 
 
@@ -125,7 +126,14 @@ class Shape:
 
     @staticmethod
     def of(step: ConvStep) -> "Shape":
+        """Declines what the kernel's integers cannot hold."""
         problem, batch = step.problem, step.x.shape[N]
+        counts = (batch, step.x.shape[C], step.y.shape[C], step.group_channels * problem.taps)
+        require(max(counts) < LARGEST_INT // 2, "samples, channels and terms are counted in 32 bits")
+        require(step.x.size, "the input is all padding")
+        axes = zip(problem.axes, step.pool_axes, strict=True)
+        reach = max(max(conv.span, conv.stride * pool.stride, conv.spread) for conv, pool in axes)
+        require(reach < _LONGEST_REACH, "the windows are too spread out")
         channels_last = step.channels_last
         flat = all(axes[:2] == (Axis(), Axis()) for axes in (problem.axes, (problem.pool or problem).axes))
         if not flat or batch == 1 or (channels_last and step.groups > 1):

@@ -61,10 +61,10 @@ class Unrolled(NamedTuple):
 
     rows: int
     columns: int
-    by_tap: bool
-    products: int
-    cells: int
-    registers: int
+    by_tap: bool = True
+    products: int = 0
+    cells: int = 0
+    registers: int = 0
 
     @property
     def reuse(self) -> float:

@@ -1,0 +1,118 @@
+"""Plans conv_toeplitz.cu: wide windows of few 16-bit filters, as banded matrices on the tensor cores."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from gpupool.cuda.plan import transform
+from gpupool.cuda.plan.conv_direct.arrange import choose_block
+from gpupool.cuda.plan.conv_direct.block import Block
+from gpupool.cuda.plan.conv_direct.macros import launch_of
+from gpupool.cuda.plan.conv_direct.shape import Shape
+from gpupool.cuda.plan.conv_direct.tile import Tile, Unrolled
+from gpupool.cuda.plan.gpu import SCHEDULERS, WARP, Gpu
+from gpupool.cuda.plan.launch import Context, Launch, Unfused, counted, require, round_up
+from gpupool.cuda.plan.steps import ConvStep, W
+from gpupool.dtypes import DType, is_float
+from gpupool.problem import ceil_div
+from gpupool.views import CHANNELS_FIRST, WIDEST_ACCESS
+
+# An instruction takes a chunk of cells to a row of sums, in each of a warp's tiles.
+_CHUNK, _TILE_COLUMNS, _WARP_TILES = 16, 16, 8
+_INSTRUCTION_PRODUCTS = _CHUNK * _TILE_COLUMNS * _WARP_TILES
+_INSTRUCTION_SLOTS = 4  # plain instructions that take as long as one, with its share of the operands' loads
+_ENTRY_BYTES = 8
+_BLOCK_TILES = 32
+_TILE_ROWS, _MOST_ROWS = 14, 16  # each takes four registers of sums, and two of cells
+_TALLEST_WINDOW = 101  # whose rows are unrolled
+_REGISTERS = 128
+_PRODUCTS_OF_A_BYTE = 6  # beyond which the CUDA cores fall behind the memory
+# The share of the products that must be real ones, to clearly beat the CUDA cores, and conv_mma for each filter.
+_LEAST_USEFUL = 0.1
+
+
+@dataclass(frozen=True)
+class _Block(Block):
+    line_multiple: ClassVar[int] = _CHUNK
+
+    @property
+    def threads(self) -> int:
+        return WARP * ceil_div(self.tiles, _WARP_TILES)
+
+    @property
+    def chunks(self) -> int:
+        """Under one tile."""
+        return replace(self, columns=1).packed_halo().row_pitch // _CHUNK
+
+    @property
+    def weight_bytes(self) -> int:
+        entries = ((_TILE_COLUMNS - 2) * self.shape.columns.conv.stride + self.chunks * _CHUNK) // 2
+        return round_up(math.prod(self.terms[:3]) * entries * _ENTRY_BYTES, WIDEST_ACCESS)
+
+    @property
+    def pass_instructions(self) -> float:
+        return _INSTRUCTION_SLOTS * math.prod(self.terms[:3]) * self.tile.rows * self.chunks
+
+    def store(self) -> tuple[int, bool]:
+        return min(self.shape.step.y.vector_width(W), 2), False
+
+    def _cell(self, copy: int) -> DType:
+        return self.shape.step.x.dtype
+
+
+def plan(step: ConvStep, context: Context) -> list[Launch]:
+    problem, x, y = step.problem, step.x, step.y
+    is_half = x.dtype == y.dtype and is_float(y.dtype) and y.itemsize == 2
+    require(is_half and context.gpu.capability >= 80, "it takes 16-bit floats, on sm_80 and later")
+    require(not problem.interpolate, "it does not interpolate")
+    sums = replace(y, shape=(*y.shape[:2], *problem.outs))
+    # Another memory order costs a slower copy each way, and a pool another trip for the sums.
+    traffic = (4 if step.channels_last else 1) * (x.nbytes + sums.nbytes) + (y.nbytes + sums.nbytes) * bool(
+        problem.pool
+    )
+    context.prefer(step.terms >= _PRODUCTS_OF_A_BYTE * traffic, "the CUDA cores keep up with the memory")
+
+    planar = replace(step, problem=replace(problem, pool=None))
+    if step.channels_last or problem.pool:
+        planes, results = (context.scratch(view.shape, view.dtype, CHANNELS_FIRST) for view in (x, sums))
+        planar = replace(planar, x=planes, y=results)
+    launch = _launch(planar, context)
+    if problem.pool:
+        raise Unfused("it is faster even with a pool of its own")
+    return [*transform.plan(x, planar.x), launch, *transform.plan(planar.y, y)] if step.channels_last else [launch]
+
+
+def _launch(step: ConvStep, context: Context) -> Launch:
+    shape, gpu = Shape.of(step), context.gpu
+    require(shape.rows.kernel <= _TALLEST_WINDOW, "the window is too tall")
+    require(all(axis.conv.stride <= 2 and axis.dilation <= 4 for axis in shape.axes[1:]), "the windows are too sparse")
+    tile = context.tile(Tile(_tile_rows(shape), _TILE_COLUMNS, staged=True, threads=_BLOCK_TILES))
+    block = choose_block(_Block.of(shape, tile, Unrolled(shape.rows.kernel, shape.columns.kernel)), gpu)
+    require(block.shared_bytes <= gpu.shared_bytes, "a plane's halo does not fit shared memory")
+    context.prefer(
+        _useful_share(block, gpu) >= _LEAST_USEFUL * step.group_filters, "too few of its products would count"
+    )
+    halo = block.halo()
+    require(block.weight_bytes + halo.nbytes <= gpu.shared_bytes, "a plane's halo does not fit shared memory")
+    summary = (
+        f"tensor cores: rows of taps as bands over {counted(block.chunks, 'chunk')}, "
+        f"{block.samples}x{block.rows}x{block.columns} tiles of {tile.rows}x{tile.columns} results a block"
+    )
+    return launch_of("conv_toeplitz.cu", "convolve_bands", block, halo, _REGISTERS, gpu, summary)
+
+
+def _tile_rows(shape: Shape) -> int:
+    """Tall, so that a band serves many rows. Tiles that lie a multiple of four rows apart would share their banks."""
+    along = shape.rows
+    if along.nominal * along.conv.stride <= _MOST_ROWS:
+        return along.nominal
+    rows = along.fitted(_TILE_ROWS // along.conv.stride)
+    return rows + 1 if rows * along.conv.stride % 4 == 0 else rows
+
+
+def _useful_share(block: _Block, gpu: Gpu) -> float:
+    """Of the products that the tensor cores could do meanwhile."""
+    step = block.shape.step
+    warps = max(block.grid * block.threads // WARP, SCHEDULERS * gpu.multiprocessors)
+    lines = block.shape.terms // block.shape.columns.kernel
+    return step.terms / (warps * lines * block.tile.rows * block.chunks * _INSTRUCTION_PRODUCTS)
