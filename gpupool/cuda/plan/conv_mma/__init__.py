@@ -35,7 +35,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     tile = required(choose_tile(shape, context.gpu), "no tile holds the windows")
     layout = Layout(shape, context.tile(tile), context.gpu)
     require(layout.fits, "the tile does not fit a multiprocessor")
-    slots = layout.jobs * layout.steps * 2 * how.word_slots
+    slots = layout.jobs * layout.steps * how.terms
     context.prefer(slots <= _MOST_SLOTS_A_TERM * shape.terms, "the window would leave most of each product empty")
     return _launches(step, layout, context)
 
@@ -177,6 +177,6 @@ def _summary(layout: Layout) -> str:
         f"tensor cores ({how.name}): {16 * tile.fragments} filters x {tile.rows}x{8 * tile.columns} positions a warp, "
         f"{tile.warps_f}x{tile.images}x{tile.warps_y}x{tile.warps_x} warps, "
         f"{counted(layout.blocks, 'block')} a multiprocessor, "
-        f"jobs of {tile.chunk}x{tile.taps_h}x{tile.taps_w} terms, copies of {layout.piece * how.itemsize} bytes, "
+        f"jobs of {tile.chunk}x{tile.taps_h}x{tile.taps_w} terms, copies of {layout.piece_bytes} bytes, "
         f"{'resident' if layout.is_resident else 'streamed'} weights"
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpupool.cuda.plan.gpu import THREAD_REGISTERS, WARP, Gpu
 from gpupool.cuda.plan.launch import round_up
+from gpupool.cuda.plan.size_classes import WORD_BYTES
 from gpupool.cuda.plan.tensor_core_shape import Line, Shape
 from gpupool.cuda.plan.tensor_cores import EXACT, F64, FLUSH_TERMS, UNIT_BYTES
 from gpupool.problem import ceil_div
@@ -96,12 +97,13 @@ class Layout:
         shape, tile, how, line = self.shape, self.tile, self.shape.math, self.shape.columns
         has_adjacent_slots = self.staging == "Rows" and (line.dilation == 1 or tile.taps_w == 1)
         self.is_paired = has_adjacent_slots and how.itemsize == 2 and line.stride * tile.chunk % 2 == 0
-        self.scatters = tile.folded and not (self.staging == "Planes" and tile.chunk % 4 == 0)  # a lane's cells
+        owns_planes = self.staging == "Planes" and tile.chunk % 4 == 0
+        self.reads_single_cells = tile.folded and not (owns_planes or self.is_paired)
         self.slots = tile.chunk * tile.taps_w + self.is_paired * self.skew % 2 if tile.folded else tile.chunk
         self.words = ceil_div(self.slots, how.word_slots)
         self.tap_columns = 1 if tile.folded else tile.taps_w
         self.steps = ceil_div(self.words * tile.taps_h * self.tap_columns, 2)
-        self.flushes = ceil_div(2 * self.steps * how.word_slots, FLUSH_TERMS) if how == EXACT else 0
+        self.flushes = ceil_div(self.steps * how.terms, FLUSH_TERMS) if how == EXACT else 0
         tap_blocks = shape.depth_taps * (shape.rows.kernel // tile.taps_h) * (line.kernel // tile.taps_w)
         self.jobs = ceil_div(shape.channels, tile.chunk) * tap_blocks
         self.job_fragments = self.steps * tile.warps_f * tile.fragments
@@ -129,24 +131,33 @@ class Layout:
     def _registers(self) -> int:
         """An estimate for a thread, a little above what the compiler needs."""
         shape, tile = self.shape, self.tile
-        value = 2 if shape.math == F64 else 1
         has_partial_sums = self.flushes * self.jobs > 1
-        sums = 4 * self.warp_products * (value + has_partial_sums)
-        slides_down = self.tap_columns == 1 and shape.rows.dilation == 1  # and so is done with a row soon
-        kept_rows = tile.rows if slides_down else self.reads(shape.rows, tile.rows, tile.taps_h)
-        inputs = 2 * kept_rows * tile.columns * shape.math.parts * value
-        if self.staging == "Planes" and self.tap_columns > 1:  # a vector brings cells that later taps need
-            vector = math.gcd(tile.columns * shape.columns.stride, shape.math.unit)
-            inputs += 2 * kept_rows * max(vector - tile.columns, vector > 2) * value
+        sums, inputs = 4 * self.warp_products * (1 + has_partial_sums), self._input_values()
         if self.jobs == 1 and self.steps <= 4 and not shape.rows.overlap:  # the first rows end before the last begin
             sums, inputs = 2 * sums // 3, inputs // 2
-        carried = 4 * tile.fragments * tile.columns * shape.rows.overlap * value
-        offsets = ceil_div(self.slots, 4) if self.scatters and self.staging == "Planes" else 0
-        waiting = tile.images * self.thread_pieces * ceil_div(self.piece_bytes, 4)
-        in_flight = 0 if self.is_asynchronous else waiting + _ADDRESS_REGISTERS
+        carried = 4 * tile.fragments * tile.columns * shape.rows.overlap
         biases = 2 * tile.fragments * (2 if shape.math.itemsize == 2 and self.jobs == 1 else 1)
-        others = (biases + self.trades * _ADDRESS_REGISTERS) * value + _OTHER_REGISTERS
-        return sums + inputs + in_flight + carried + offsets + others
+        values = sums + inputs + carried + biases + self.trades * _ADDRESS_REGISTERS
+        waiting = tile.images * self.thread_pieces * ceil_div(self.piece_bytes, WORD_BYTES)
+        fetching = 0 if self.is_asynchronous else waiting + _ADDRESS_REGISTERS
+        return values * (2 if shape.math == F64 else 1) + fetching + self._input_addresses() + _OTHER_REGISTERS
+
+    def _input_values(self) -> int:
+        """That a lane holds at once."""
+        shape, tile = self.shape, self.tile
+        slides_down = self.tap_columns == 1 and shape.rows.dilation == 1  # and so is done with a row soon
+        rows = tile.rows if slides_down else self.reads(shape.rows, tile.rows, tile.taps_h)
+        columns = tile.columns * shape.math.parts
+        if self.staging == "Planes" and self.tap_columns > 1:  # a vector brings cells that later taps need
+            vector = math.gcd(tile.columns * shape.columns.stride, shape.math.unit)
+            columns += max(vector - tile.columns, vector > 2)
+        return 2 * rows * columns
+
+    def _input_addresses(self) -> int:
+        """Where a lane's reads lie at no constant distance from its first."""
+        if self.staging == "Pixels" and self.shape.columns.dilation > 1:
+            return self.reads(self.shape.columns, self.tile.columns, self.tap_columns) * ceil_div(self.words, 2)
+        return ceil_div(self.slots, 4) if self.staging == "Planes" and self.reads_single_cells else 0
 
     @staticmethod
     def reads(line: Line, outputs: int, taps: int) -> int:

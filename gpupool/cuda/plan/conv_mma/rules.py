@@ -92,7 +92,7 @@ def _most_products(shape: Shape) -> int:
     """The MMAs in a warp's step. Where stores bound the speed, more warps help more than larger ones do."""
     if shape.math in (EXACT, F64):
         return 16
-    product_clocks = shape.terms / (2 * shape.math.word_slots) * _PRODUCT_CLOCKS / (4 * 16 * 8)
+    product_clocks = shape.terms / shape.math.terms * _PRODUCT_CLOCKS / (4 * 16 * 8)
     memory_clocks = shape.math.itemsize / MEMORY_BYTES_A_CLOCK
     return 32 if shape.is_pooled or product_clocks > 2 * memory_clocks else 16
 
@@ -107,17 +107,24 @@ def _blocks(shape: Shape, tile: Tile) -> Iterator[Tile]:
             yield replace(tile, warps_x=x, warps_y=y, images=images, warps_f=f)
 
 
-def _jobs(shape: Shape, tile: Tile) -> Iterator[Tile]:
+def _chunks(shape: Shape) -> Iterator[tuple[int, bool]]:
+    """The channels of a job, and whether the window's columns are folded in."""
     word = shape.math.word_slots
     whole = round_up(shape.channels, word)
-    chunks = [(chunk, False) for chunk in (word, 2 * word, 4 * word, 8 * word) if chunk < whole]
-    chunks += [(whole, False)] if whole <= 8 * word else []
-    chunks += [(shape.channels, True)] if shape.channels < min(whole, _FOLDED_CHANNELS) else []
-    if not shape.input_last and word > 4 and shape.channels % 4 and shape.channels < _FOLDED_CHANNELS:
-        chunks += [(round_up(shape.channels, 4), True)]  # each lane of a quad gets whole planes
+    yield from ((chunk, False) for chunk in (word, 2 * word, 4 * word, 8 * word) if chunk < whole)
+    if whole <= 8 * word:
+        yield whole, False
+    if shape.channels < min(whole, _FOLDED_CHANNELS):
+        yield shape.channels, True
+        owned = round_up(shape.channels, 4)  # so that each lane of a quad gets whole planes
+        if not shape.input_last and shape.channels < owned < whole:
+            yield owned, True
+
+
+def _jobs(shape: Shape, tile: Tile) -> Iterator[Tile]:
     height, width = shape.rows.kernel, shape.columns.kernel
     windows = [(taps, width) for taps in _divisors(height)] + [(1, taps) for taps in _divisors(width) if taps < width]
-    for (chunk, folded), (taps_h, taps_w) in itertools.product(chunks, windows):
+    for (chunk, folded), (taps_h, taps_w) in itertools.product(_chunks(shape), windows):
         yield replace(tile, chunk=chunk, taps_h=taps_h, taps_w=taps_w, folded=folded)
 
 
@@ -178,8 +185,8 @@ def _word_clocks(layout: Layout) -> float:
         return encoding + _READ_CLOCKS
     cells = how.word_slots // 4
     hop = layout.tile.columns * layout.shape.columns.stride * layout.column_pitch
-    merged = 1 if layout.scatters else math.sqrt(math.gcd(hop, how.unit))
-    conflicts = max(math.gcd(hop * how.itemsize, 128) / 8, 1) if layout.scatters else 1
+    merged = 1 if layout.reads_single_cells else math.sqrt(math.gcd(hop, how.unit))
+    conflicts = max(math.gcd(hop * how.itemsize, 128) / 8, 1) if layout.reads_single_cells else 1
     return encoding + cells * _READ_CLOCKS * conflicts / merged + cells - 1
 
 
