@@ -76,7 +76,7 @@ def activate(activation: str | None, values: Values) -> Any:
 
 def transform(source: Values | None, target: Values, activation: str | None = None) -> None:
     if source is None:
-        target[...] = activate(activation, np.zeros(1))
+        loops.fill(target, activate(activation, np.zeros(1)))
     elif activation:
         _in_blocks(lambda values: activate(activation, values.copy()), target, source)
     else:

@@ -12,6 +12,7 @@ from gpupool.views import Order, inverse, memory_order
 
 FEW_CELLS = 2048  # arranging a step on fewer takes longer than the step
 _SHORT_AXIS = 5
+_LONG_AXIS = 24
 _SHORT_RUN_BYTES = 512
 _WORD_BYTES = (2, 4, 8, 16)  # for which NumPy has a loop of its own
 
@@ -64,7 +65,7 @@ def strided(cells: NDArray[Any], shape: Sequence[int], steps: Sequence[int]) -> 
 
 def update(step: Callable[[NDArray[Any], NDArray[Any]], Any], target: NDArray[Any], source: NDArray[Any]) -> None:
     """step(target, source), in place. NumPy starts a loop for each innermost run, so a short axis is taken apart."""
-    axis = _short_axis(target, source, _SHORT_AXIS) if target.size > FEW_CELLS else None
+    axis = _short_axis(target, source, _SHORT_AXIS, _LONG_AXIS) if target.size > FEW_CELLS else None
     if axis is None:
         step(target, source)
         return
@@ -88,16 +89,16 @@ def _in_large_cells(target: NDArray[Any], source: NDArray[Any]) -> tuple[NDArray
     cell, axis = target.itemsize, _short_axis(target, source, _SHORT_RUN_BYTES // target.itemsize)
     if axis is not None and target.strides[axis] == source.strides[axis] == cell and source.shape[axis] > 1:
         run = cell * target.shape[axis]
-        if target.shape[axis] > _SHORT_AXIS or run in _WORD_BYTES:
+        if run in _WORD_BYTES or _short_axis(target, source, _SHORT_AXIS, _LONG_AXIS) is None:
             cell, target, source = run, target.swapaxes(axis, -1), source.swapaxes(axis, -1)
     return target.view(f"V{cell}"), source.view(f"V{cell}")
 
 
-def _short_axis(target: NDArray[Any], source: NDArray[Any], longest: int) -> int | None:
-    """The innermost axis, if it is short and the next does not continue it in both arrays."""
+def _short_axis(target: NDArray[Any], source: NDArray[Any], longest: int, least_next: int = 2) -> int | None:
+    """The innermost axis, if it is short, and the next is `least_next` long and does not continue it in both."""
     shape = target.shape
     by_step = sorted([(abs(step), axis) for axis, step in enumerate(target.strides) if shape[axis] > 1])
-    if len(by_step) < 2 or shape[by_step[0][1]] > longest:
+    if len(by_step) < 2 or shape[by_step[0][1]] > longest or shape[by_step[1][1]] < least_next:
         return None
     (_, inner), (_, outer) = by_step[:2]
     for array in (target, source):

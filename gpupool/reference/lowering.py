@@ -172,25 +172,24 @@ def _sides(task: Task, lowering: Lowering, block_bytes: int) -> list[int]:
 
 def _nanoseconds(task: Task, lowering: Lowering, sides: Sequence[int]) -> float:
     """For one group at one window."""
-    sizes, columns, width = _sizes(task, lowering, sides), task.axes[2], task.itemsize / 4
+    sizes, width = _sizes(task, lowering, sides), task.itemsize / 4
 
-    def copied(cells: int, run: int) -> float:
-        return cells * (_COPIED_CELL * width + min(_RUN / run, _STRIDED_CELL))
+    def copied(cells: int, run: int, is_strided: bool = False) -> float:
+        return cells * (_COPIED_CELL * width + (_STRIDED_CELL + 2 * _RUN / run if is_strided else _RUN / run))
 
+    row, results = lowering.gathered(sides[2:])[2], task.filters * math.prod(sides[1:])
     if lowering.by_pixels:
-        pixel_run = task.channels * (sides[4] if task.extents[0] == 1 else 1)
-        moving = copied(sizes.patch, pixel_run if task.input_is_last else 1)
-        moving += copied(sizes.gathered, task.channels * (columns.kernel if columns.dilation == 1 else 1))
+        is_one_run = task.input_is_last and task.extents[0] == 1
+        moving = copied(sizes.patch, task.channels * (row.reach if is_one_run else 1), not task.input_is_last)
+        moving += copied(sizes.gathered, task.channels * (row.taps if row.dilation == 1 else 1))
     else:
-        moving = copied(sizes.patch, 1 if task.input_is_last else sides[4])
-        moving += copied(sizes.gathered, sides[4] if columns.stride == 1 else 1)
-    results = task.filters * math.prod(sides[1:])
+        moving = copied(sizes.patch, row.reach, task.input_is_last) + copied(sizes.gathered, row.count, row.stride > 1)
     if lowering.bands > 1:
         moving += sizes.products * (task.filters * _CALL + sizes.rows * sizes.positions * _COPIED_CELL * width)
-    if lowering.bands > 1 and task.result_is_last:
-        moving += 2 * copied(results, 1)
-    elif (lowering.bands > 1 or lowering.by_rows) and sizes.positions > lowering.gathered(sides[2:])[2].count:
-        moving += copied(results, task.filters if task.result_is_last else sides[4])
+    if lowering.bands > 1 and task.result_is_last and task.filters > 1:
+        moving += copied(results, max(task.filters, _CACHE_LINE // 4), is_strided=True)
+    elif (lowering.bands > 1 or lowering.by_rows) and sizes.positions > row.count:
+        moving += copied(results, task.filters if task.result_is_last and task.filters > 1 else sides[4])
     weights = sizes.rows * sizes.terms
     if sizes.rows == 1:
         product = sizes.positions * sizes.terms * _STREAMED_CELL

@@ -20,8 +20,13 @@ from gpupool.views import dense_steps
 _LONG_RUN_BYTES = 128  # NumPy's loops cost more to start than to run over fewer adjacent bytes
 _LONG_WINDOW = 48  # repays a loop of its own
 LONGEST_SUM = 256  # one running sum of more cells would lose digits
+_LEAST_TERMS = 4
 _LEAST_PRODUCT = 256  # cells that repay a call to BLAS
 _MANY_CELLS = 2**16  # in a run, which repay reducing it alone
+# Nanoseconds: for a byte of a gapless row, more for a cell of a strided one, and to start a loop.
+_BYTE_NS = 0.02
+_STRIDED_NS = 0.25
+_LOOP_NS = 6.0
 _SKIPPING_NAN = {np.maximum: np.fmax, np.minimum: np.fmin}
 
 # Arrays of one shape: the values, and their positions if the reducer has any.
@@ -82,7 +87,9 @@ def _over_padding(axis: Axis) -> tuple[range, int, Axis]:
 
 def _suits_blas(axis: Axis, inner: int) -> bool:
     side_by_side = not axis.bins and axis.dilation == 1 and (axis.kernel == axis.stride or axis.out == 1)
-    return side_by_side and axis.kernel > 1 and (inner == 1 or axis.kernel * inner >= _LEAST_PRODUCT)
+    if inner == 1:
+        return side_by_side and axis.kernel >= 2 * _LEAST_TERMS
+    return side_by_side and axis.kernel >= _LEAST_TERMS and axis.kernel * inner >= _LEAST_PRODUCT
 
 
 def _sum_side_by_side(values: NDArray[Any], dim: int, axis: Axis) -> NDArray[Any]:
@@ -146,11 +153,12 @@ def _reduce_each(values: NDArray[Any], dim: int, starts: NDArray[Any], stops: ND
 
 
 def _suits_one_row(axis: Axis, inner: int, itemsize: int) -> bool:
-    if axis.kernel == 1 or axis.size > 4 * axis.kernel * axis.out:
-        return False
-    if axis.stride == 1 and axis.size <= 2 * axis.out:
-        return True
-    return inner * itemsize < _LONG_RUN_BYTES and (inner > 1 or axis.kernel < _LONG_WINDOW)
+    """Whether passes over every cell take less time than loops over just the cells that are needed."""
+    passes, cell = math.log2(axis.kernel), _BYTE_NS * itemsize
+    as_one_row = (passes * axis.size / axis.out + 1) * cell + (axis.stride > 1) * min(_LOOP_NS / inner, _STRIDED_NS)
+    run = inner * axis.out if axis.stride == 1 else inner
+    joins = min(axis.kernel - 1, passes * (axis.size / axis.out + 1) / 2 + axis.stride / 2)
+    return as_one_row < joins * (2 * cell + (_LOOP_NS / run if run > 1 else _STRIDED_NS))
 
 
 def _slide_as_one_row(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:

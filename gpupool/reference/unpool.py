@@ -2,7 +2,6 @@
 
 import math
 import operator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,16 +71,21 @@ def _spread(problem: Pooling, dy: NDArray[Any], wide: dtypes.DType, order: Order
 
 
 def _spread_along(shares: NDArray[Any], dim: int, axis: Axis) -> NDArray[Any]:
-    if axis.bins or (axis.dilation == 1 and axis.kernel <= axis.stride):
+    outer, is_mostly_padding = (slice(None),) * dim, axis.reach > 2 * axis.size
+    if axis.bins or (axis.dilation == 1 and axis.kernel <= 2 * axis.stride and is_mostly_padding):
         windows, cells = np.arange(axis.out), np.arange(axis.size)
         first, last = (np.searchsorted(ends, cells, "right") for ends in (axis.stop(windows), axis.start(windows)))
         return reduce_runs((shares,), dim, first, last, SUM)[0]
-    # Each share stands at its window's first cell, and a window that looks backwards sums them.
-    starts, outer = shares, (slice(None),) * dim
-    if axis.stride > 1:
-        length = (axis.out - 1) * axis.stride + 1
-        starts = np.zeros((*shares.shape[:dim], length, *shares.shape[dim + 1 :]), shares.dtype)
-        loops.copy(starts[(*outer, slice(None, None, axis.stride))], shares)
-    backwards = replace(axis, size=starts.shape[dim], out=axis.size, stride=1, before=axis.span - 1 - axis.before)
+    # Each share stands at its window's first cell, and a window that looks backwards sums them. Where no windows
+    # overlap, it stands at each of the cells at once.
+    copies = axis.kernel if axis.dilation == 1 and axis.kernel <= axis.stride else 1
+    step = axis.stride if axis.out > 1 else copies
+    if step > 1:
+        spaced = np.empty((*shares.shape[: dim + 1], step, *shares.shape[dim + 1 :]), shares.dtype)
+        loops.copy(spaced[(*outer, slice(None), slice(copies))], np.expand_dims(shares, dim + 1))
+        loops.fill(spaced[(*outer, slice(None), slice(copies, None))], 0)
+        shares = spaced.reshape(*shares.shape[:dim], -1, *shares.shape[dim + 1 :])
+    taps = axis.kernel - copies + 1
+    backwards = Axis(shares.shape[dim], axis.size, taps, 1, axis.dilation, (taps - 1) * axis.dilation - axis.before)
     used, part = backwards.part(range(axis.size))
-    return slide((starts[(*outer, slice(used.start, used.stop))],), dim, part, SUM)[0]
+    return slide((shares[(*outer, slice(used.start, used.stop))],), dim, part, SUM)[0]
