@@ -83,7 +83,7 @@ class _Blocks:
         self.lowering, self._sides = lowering.choose(task, 2 * blocks.BYTES)
         self.problem = problem
         self.dtype = dtype
-        self.filters_are_last = task.result_is_last and filters > 1 and self.lowering.bands == 1
+        self.filters_are_last = task.has_filters_last and self.lowering.bands == 1
 
     def of(self, x: NDArray[Any], y: NDArray[Any], first: Sequence[int]) -> Iterator[tuple[slice, Patch, NDArray[Any]]]:
         """Groups, their cells, and their part of y as (groups, products, filters, N, D, H, W).

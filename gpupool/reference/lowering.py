@@ -21,6 +21,7 @@ _SMALL_PRODUCT = 10**6  # multiplications, up to which OpenBLAS on AVX-512 does 
 _LONG_ROW = 256
 _SHORT_ROW = 64
 _CACHE_LINE = 64
+_LEAST_SCATTERED_FILTERS = 8
 _MOST_IDLE_CELLS = 16  # for each that a tap reads, before the box around the taps is no longer copied whole
 
 # Nanoseconds, for float32.
@@ -47,6 +48,11 @@ class Task(NamedTuple):
     result_is_last: bool
     weight_is_last: bool
     is_gradient: bool  # of the weight, which has no bands
+
+    @property
+    def has_filters_last(self) -> bool:
+        """Whether a group's results lie in runs of filters that BLAS can write well."""
+        return self.result_is_last and self.filters >= (2 if self.extents[0] == 1 else _LEAST_SCATTERED_FILTERS)
 
 
 class Taps(NamedTuple):
@@ -186,16 +192,16 @@ def _nanoseconds(task: Task, lowering: Lowering, sides: Sequence[int]) -> float:
         moving = copied(sizes.patch, row.reach, task.input_is_last) + copied(sizes.gathered, row.count, row.stride > 1)
     if lowering.bands > 1:
         moving += sizes.products * (task.filters * _CALL + sizes.rows * sizes.positions * _COPIED_CELL * width)
-    if lowering.bands > 1 and task.result_is_last and task.filters > 1:
+    if lowering.bands > 1 and task.has_filters_last:
         moving += copied(results, max(task.filters, _CACHE_LINE // 4), is_strided=True)
     elif (lowering.bands > 1 or lowering.by_rows) and sizes.positions > row.count:
-        moving += copied(results, task.filters if task.result_is_last and task.filters > 1 else sides[4])
+        moving += copied(results, task.filters if task.has_filters_last else sides[4])
     weights = sizes.rows * sizes.terms
     if sizes.rows == 1:
         product = sizes.positions * sizes.terms * _STREAMED_CELL
     else:
         product = (sizes.positions * (sizes.terms + sizes.rows) + 2 * weights) * _PACKED_CELL
-        if lowering.by_pixels and not task.result_is_last:  # one operand is transposed as it is packed
+        if lowering.by_pixels and not task.has_filters_last:  # one operand is transposed as it is packed
             product *= 3
         elif sizes.positions * weights <= _SMALL_PRODUCT:
             product /= 2
