@@ -1,6 +1,7 @@
 """Dask arrays: equal to the in-memory result for any chunking, from a small graph."""
 
 import collections
+import importlib
 import itertools
 import math
 
@@ -10,12 +11,13 @@ import pytest
 from hypothesis import given, settings
 
 import gpupool as gp
-from gpupool import arrays, lazy
+from gpupool import arrays
 from tests import calls, pieces
 from tests.devices import assert_close
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
+lazy = importlib.import_module("gpupool.lazy")  # which imports Dask
 
 
 @pytest.fixture(autouse=True)

@@ -145,7 +145,7 @@ def _nvrtc() -> Any:
     # NVRTC 13.0's wheel cannot find its other half, and cuda.bindings helps only if JAX has not loaded it first.
     folder = Path(load_nvidia_dynamic_lib("nvrtc").abs_path or "").parent
     for builtins in folder.glob("libnvrtc-builtins.so.13.0"):
-        ctypes.CDLL(builtins)
+        ctypes.CDLL(str(builtins))
     return nvrtc
 
 

@@ -1,6 +1,7 @@
 """The stand-in refuses what CuPy refuses, and is as late as a GPU may be."""
 
 import inspect
+import operator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,8 +33,9 @@ def test_signatures_are_cupys_or_the_start_of_them():
         ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (fake_cupy, cupy))
         ours, theirs = ([(each.name, each.kind, each.default) for each in side] for side in (ours, theirs))
         assert ours == theirs[: len(ours)], name
-    public = {name for name in dir(fake_cupy.ndarray) if not name.startswith("_")}
-    assert public <= set(dir(cupy.ndarray))
+    for path in ("ndarray", "RawKernel", "RawModule", "cuda.Device", "cuda.Event", "cuda.MemoryPool"):
+        ours, theirs = map(operator.attrgetter(path), (fake_cupy, cupy))
+        assert {name for name in dir(ours) if not name.startswith("_")} <= set(dir(theirs)), path
 
 
 def test_device_py_describes_the_chosen_gpu_and_forgets_it():
