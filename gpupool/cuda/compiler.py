@@ -34,13 +34,16 @@ class CompileError(BackendError):
 
 
 def cache_folder() -> Path:
-    """Where compiled kernels are kept: `GPUPOOL_CACHE_DIR`, or else gpupool in `XDG_CACHE_HOME` or `~/.cache`.
+    """Where compiled kernels are kept: `GPUPOOL_CACHE_DIR`, or else the user's cache folder.
 
     >>> cache_folder().is_absolute()
     True
     """
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gpupool")
-    return Path(os.environ.get("GPUPOOL_CACHE_DIR") or usual).absolute()
+    if chosen := os.environ.get("GPUPOOL_CACHE_DIR"):
+        return Path(chosen).absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("gpupool")
 
 
 @functools.cache

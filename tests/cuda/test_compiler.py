@@ -248,11 +248,10 @@ def test_a_relative_cache_folder_gives_a_path_that_survives_chdir(tmp_path, monk
     assert compiler.cubin_path(*SCALE).parent == tmp_path / "nearby"
 
 
-@pytest.mark.parametrize(("caches", "expected"), [("", "/home/ada/.cache/gpupool"), ("/scratch", "/scratch/gpupool")])
-def test_an_empty_setting_means_the_users_cache_folder(monkeypatch, caches, expected):
-    for name, value in {"GPUPOOL_CACHE_DIR": "", "XDG_CACHE_HOME": caches, "HOME": "/home/ada"}.items():
-        monkeypatch.setenv(name, value)
-    assert compiler.cache_folder() == Path(expected)
+def test_an_empty_setting_means_the_users_cache_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("GPUPOOL_CACHE_DIR", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert compiler.cache_folder() == tmp_path / "gpupool"
 
 
 @pytest.mark.parametrize("writable", [True, False])
