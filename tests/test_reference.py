@@ -77,8 +77,8 @@ def test_pooling_in_long_loops(host, eager, rng):
 @settings(max_examples=100)
 @given(calls.generators)
 def test_long_windows(host, eager, rng):
-    kind, taps = pick(rng, "max", "min", "avg", "sum"), pick(rng, 48, 100, 257, 700)
-    x = rng.standard_normal((2, pick(rng, 1, 3, 40), int(rng.integers(taps, 5 * taps))))
+    kind, taps = pick(rng, "max", "min", "avg", "sum"), pick(rng, 24, 100, 257, 700)
+    x = rng.standard_normal((2, pick(rng, 1, 3, 40), int(rng.integers(taps, 5 * taps)))) + pick(rng, 0, -2.5, 2.5)
     for value in (np.nan, np.inf):
         x[rng.random(x.shape) < pick(rng, 0, 0, 0.3 / taps)] = value
     name, keywords = f"{kind}_pool", {"kernel_size": taps, "stride": pick(rng, None, None, taps - 9, taps + 9)}

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from gpupool.engine import Task
 from gpupool.reference import activations, borders, conv, loops, pool, unpool
 
+# NumPy copies strided rows through a buffer if they are shorter than it, which only slows a long row down.
+_BUFFER_CELLS = 1024
+
 
 class NumpyEngine:
     convolve = staticmethod(conv.convolve)
@@ -26,4 +29,5 @@ class NumpyEngine:
 def run(task: Task, *arrays: NDArray[Any] | None) -> tuple[Any, ...]:
     # NaN and Inf are results like any other, as they are on the GPU.
     with np.errstate(all="ignore"):
+        np.setbufsize(_BUFFER_CELLS)  # until the block ends
         return task(NumpyEngine(), *arrays)

@@ -20,6 +20,7 @@ _EFFICIENT_POSITIONS = 1024  # BLAS repacks the weights for each product, so man
 _SMALL_PRODUCT = 10**6  # multiplications, up to which OpenBLAS on AVX-512 does not repack the operands
 _LONG_ROW = 256
 _SHORT_ROW = 64
+_POSITIONS_OF_A_BLOCK = 2**15  # that repay its steps in Python, with few channels
 _CACHE_LINE = 64
 _LEAST_SCATTERED_FILTERS = 8
 _MOST_IDLE_CELLS = 16  # for each that a tap reads, before the box around the taps is no longer copied whole
@@ -166,14 +167,20 @@ def _sides(task: Task, lowering: Lowering, block_bytes: int) -> list[int]:
     least = [1, 1, 1, 1, 4 * (lowering.bands - 1) * lowering.shift or 1]
     if task.input_is_last:
         least[0] = min(ceil_div(_CACHE_LINE, task.itemsize * task.channels), ceil_div(_CACHE_LINE, task.filters))
-    if not lowering.by_rows:
-        return shrink(task.extents, range(5), fits, least)
-    lines = ceil_div(_LONG_ROW, task.extents[4])
-    least[1:4] = ceil_div(lines, task.extents[2]), lines, 4 * ceil_div(rows.kernel - rows.stride, rows.stride)
-    extents, whole = task.extents, _sizes(task, lowering, task.extents)
-    if (most := _SMALL_PRODUCT // (whole.rows * whole.terms)) >= _SHORT_ROW:
-        extents = tuple(shrink(extents, (1, 2, 4), lambda sides: _sizes(task, lowering, sides).positions <= most))
-    return shrink(extents, range(5), fits, least)
+    if lowering.by_rows:
+        lines = ceil_div(_LONG_ROW, task.extents[4])
+        least[1:4] = ceil_div(lines, task.extents[2]), lines, 4 * ceil_div(rows.kernel - rows.stride, rows.stride)
+    return shrink(_for_small_products(task, lowering), range(5), fits, least)
+
+
+def _for_small_products(task: Task, lowering: Lowering) -> Sequence[int]:
+    """The largest sides that give small products, unless those would be too short."""
+    whole = _sizes(task, lowering, task.extents)
+    most = _SMALL_PRODUCT // (whole.rows * whole.terms)
+    order, fewest = ((1, 2, 4), _SHORT_ROW) if lowering.by_rows else ((1, 2, 3, 4), _POSITIONS_OF_A_BLOCK)
+    if most < fewest or whole.rows == 1:
+        return task.extents
+    return shrink(task.extents, order, lambda sides: _sizes(task, lowering, sides).positions <= most)
 
 
 def _nanoseconds(task: Task, lowering: Lowering, sides: Sequence[int]) -> float:

@@ -89,13 +89,17 @@ class _Total:
         if not (averages or self._problem.omit):
             loops.copy(target, state[0])
             return
-        results = loops.workspace(target, self._wide)
-        loops.copy(results, state[0])
+        sums, results = state[0], loops.workspace(target, self._wide)
         if self._problem.omit:
             counts = loops.dense(state[1])
-            results /= counts if averages else counts > 0  # with no valid cell, 0 / 0 is NaN
+            divisor = counts if averages else counts > 0  # with no valid cell, 0 / 0 is NaN
         else:
-            loops.update(operator.itruediv, results, in_order(divisors(self._problem, axes, self._wide), self._order))
+            divisor = in_order(divisors(self._problem, axes, self._wide), self._order)
+        if sums.flags.c_contiguous and divisor.size == 1:
+            np.divide(sums, divisor, out=results, dtype=self._wide)
+        else:
+            loops.copy(results, sums)
+            loops.update(operator.itruediv, results, divisor)
         loops.copy(target, results)
 
 

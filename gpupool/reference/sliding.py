@@ -18,7 +18,8 @@ from gpupool.reference import loops
 from gpupool.views import dense_steps
 
 _LONG_RUN_BYTES = 128  # NumPy's loops cost more to start than to run over fewer adjacent bytes
-_LONG_WINDOW = 48  # repays a loop of its own
+_LONG_WINDOWS = {1: 384, 2: 96, 4: 24, 8: 12}  # by a cell's bytes, the fewest cells that repay a loop of their own
+_ENDLESS_WINDOW = 256  # cells, with which it no longer matters how a loop ends
 LONGEST_SUM = 256  # one running sum of more cells would lose digits
 _LEAST_TERMS = 4
 _LEAST_PRODUCT = 256  # cells that repay a call to BLAS
@@ -27,7 +28,6 @@ _MANY_CELLS = 2**16  # in a run, which repay reducing it alone
 _BYTE_NS = 0.02
 _STRIDED_NS = 0.25
 _LOOP_NS = 6.0
-_SKIPPING_NAN = {np.maximum: np.fmax, np.minimum: np.fmin}
 
 # Arrays of one shape: the values, and their positions if the reducer has any.
 State: TypeAlias = tuple[NDArray[Any], ...]
@@ -64,7 +64,7 @@ def slide(state: State, dim: int, axis: Axis, reducer: Reducer) -> State:
         inner = math.prod(values.shape[dim + 1 :])
         if reducer is SUM and values.dtype.kind == "f" and _suits_blas(axis, inner):
             return (_sum_side_by_side(values, dim, axis),)
-        if axis.bins or (reducer.ufunc and inner == 1 and _are_long_runs(axis)):
+        if axis.bins or (reducer.ufunc and inner == 1 and _are_long_runs(axis, values.itemsize)):
             windows = np.arange(axis.out)
             return reduce_runs(state, dim, axis.start(windows), axis.stop(windows), reducer)
         if _suits_one_row(axis, inner, values.itemsize) and (reducer.ufunc or axis.stride <= 2):
@@ -116,14 +116,15 @@ def _column_sums(tables: NDArray[Any]) -> NDArray[Any]:
     return sums.reshape(*count, columns)
 
 
-def _are_long_runs(axis: Axis) -> bool:
-    return axis.dilation == 1 and axis.kernel >= _LONG_WINDOW and (axis.kernel <= 2 * axis.stride or axis.out == 1)
+def _are_long_runs(axis: Axis, itemsize: int) -> bool:
+    hardly_overlap = axis.kernel <= 2 * axis.stride or axis.out == 1
+    return hardly_overlap and axis.dilation == 1 and axis.kernel >= _LONG_WINDOWS[itemsize]
 
 
 def reduce_runs(state: State, dim: int, starts: NDArray[Any], stops: NDArray[Any], reducer: Reducer) -> State:
     """The state of each run of cells."""
     lengths, shape = stops - starts, state[0].shape
-    if reducer.ufunc and math.prod(shape[dim + 1 :]) == 1 and lengths.min() >= _LONG_WINDOW:
+    if reducer.ufunc and math.prod(shape[dim + 1 :]) == 1 and lengths.min() >= _LONG_WINDOWS[state[0].itemsize]:
         return (_reduce_each(state[0], dim, starts, stops, reducer.ufunc),)
     if state[0].size >= _MANY_CELLS * len(starts) and lengths.min() > 1:
         each = [
@@ -144,12 +145,24 @@ def reduce_runs(state: State, dim: int, starts: NDArray[Any], stops: NDArray[Any
 def _reduce_each(values: NDArray[Any], dim: int, starts: NDArray[Any], stops: NDArray[Any], ufunc: np.ufunc) -> Any:
     """One loop for each run of the innermost axis."""
     (values,) = _every((values,), dim, 0, stops[-1], 1)
-    if values.dtype.kind == "f" and ufunc in _SKIPPING_NAN and not np.isnan(values.max()):
-        ufunc = _SKIPPING_NAN[ufunc]  # which ends a run several times sooner
-    if np.array_equal(starts[1:], stops[:-1]):
-        return ufunc.reduceat(values, starts, dim, values.dtype.type)
-    runs_and_gaps = ufunc.reduceat(values, np.stack((starts, stops), 1).ravel()[:-1], dim, values.dtype.type)
-    return _every((runs_and_gaps,), dim, 0, len(starts), 2)[0]
+    # `reduceat` goes from each end to the next, so it reduces any gaps too.
+    touching = np.array_equal(starts[1:], stops[:-1])
+    ends = starts if touching else np.stack((starts, stops), 1).ravel()[:-1]
+
+    def reduced(by: np.ufunc, dtype: Any) -> NDArray[Any]:
+        results = by.reduceat(values.view(dtype), ends, dim, np.dtype(dtype).type)
+        return _every((results,), dim, 0, len(starts), 1 if touching else 2)[0]
+
+    is_endless = stops[0] - starts[0] >= _ENDLESS_WINDOW
+    if values.dtype.kind != "f" or ufunc is np.add or is_endless or np.isnan(values.max()):
+        return reduced(ufunc, values.dtype)
+    # Loops over integers end several times sooner. As integers, floats keep their order unless both are negative.
+    signed, unsigned, is_max = f"i{values.itemsize}", f"u{values.itemsize}", ufunc in (np.maximum, np.fmax)
+    bits = reduced(np.maximum if is_max else np.minimum, signed)
+    if (negative := bits < 0).any():
+        mirrored = reduced(np.minimum if is_max else np.maximum, unsigned)
+        bits = np.where(negative, mirrored.view(signed), bits)
+    return bits.view(values.dtype)
 
 
 def _suits_one_row(axis: Axis, inner: int, itemsize: int) -> bool:
