@@ -22,7 +22,7 @@ FORWARD = [
     ("conv_toeplitz", {}, gp.conv2d, PLANES.astype("f2"), FILTERS),
     ("conv_mma", {}, gp.conv2d, *WIDE),
     ("conv_wgmma", {}, gp.conv2d, *WIDE),
-    ("conv_wide", {"slices": 2}, gp.conv2d, *WIDE),
+    ("conv_wide", {"slices": 2}, gp.conv2d, WIDE[0], WIDE[1].copy("C")),
     ("pool", {}, gp.max_pool2d, PLANES, 2),
     ("pool", {}, gp.max_pool1d, np.asfortranarray(rng.standard_normal((40, 1, 1700))), 1),
     ("pool_bins", {}, gp.adaptive_avg_pool1d, rng.standard_normal(2**18), 1),
@@ -37,6 +37,7 @@ BACKWARD = [
     ("weight_grad_direct", gp.conv2d, PLANES, FILTERS),
     ("weight_grad_mma", gp.conv2d, *WIDE),
     ("weight_grad_wgmma", gp.conv2d, *WIDE),
+    ("weight_grad_bands", gp.conv2d, PLANES[:, :1].astype("f2"), FILTERS[:1, :1]),
     ("weight_grad_wide", gp.conv2d, *WIDE),
 ]
 

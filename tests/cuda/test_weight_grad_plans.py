@@ -6,7 +6,7 @@ import pytest
 
 from gpupool.cuda.plan.gpu import A100, EXAMPLES, H100, T4
 from tests.cuda.common import photograph_sizes
-from tests.cuda.weight_grad_cases import DIRECT, GENERAL, MMA, WGMMA, WIDE, Layer
+from tests.cuda.weight_grad_cases import BANDS, DIRECT, GENERAL, MMA, WGMMA, WIDE, Layer
 
 RESNET = Layer(128, 64, 64, (56, 56), 3, "f16", last=True)
 LAYERS = {
@@ -19,14 +19,15 @@ LAYERS = {
     "volume": (Layer(2, 32, 32, (64, 64, 64), 3, "f16"), MMA),
     "float64": (replace(RESNET, dtype="f64"), MMA),
     "photographs": (Layer(8, 3, 8, (1080, 1920), 3), DIRECT),
-    "depthwise": (Layer(128, 96, 96, (56, 56), 7, "bf16", last=True, groups=96), DIRECT),
-    "depthwise 31x31": (Layer(64, 128, 128, (56, 56), 31, "f16", groups=128), DIRECT),
+    "depthwise": (Layer(128, 96, 96, (56, 56), 7, "bf16", last=True, groups=96), BANDS),
+    "depthwise, exact": (Layer(128, 96, 96, (56, 56), 7, groups=96), DIRECT),
+    "depthwise 31x31": (Layer(64, 128, 128, (56, 56), 31, "f16", groups=128), BANDS),
     "long filter": (Layer(1, 1, 1, (10**7,), 513), DIRECT),
 }
 
 
 def sums_of(plan):
-    return next(launch for launch in plan.launches if launch.entry in (DIRECT, MMA, WGMMA, WIDE))
+    return next(launch for launch in plan.launches if launch.entry in (DIRECT, BANDS, MMA, WGMMA, WIDE))
 
 
 def variants(layers):

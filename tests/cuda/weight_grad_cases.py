@@ -16,7 +16,7 @@ from tests import calls
 from tests.devices import TOLERANCES, assert_close
 
 GENERAL, DIRECT, MMA, WIDE = "weight_grad_general", "weight_grad_direct", "weight_grad_mma", "weight_grad_wide"
-WGMMA = "weight_grad_wgmma"
+WGMMA, BANDS = "weight_grad_wgmma", "weight_grad_bands"
 DTYPES = {"f16": "f2", "bf16": ml_dtypes.bfloat16, "tf32": "f4", "f32": "f4", "f64": "f8"}
 
 

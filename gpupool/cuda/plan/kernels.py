@@ -14,6 +14,7 @@ from gpupool.cuda.plan.pooling import (
     pool_wide_argmax,
 )
 from gpupool.cuda.plan.weight_grad import (
+    weight_grad_bands,
     weight_grad_direct,
     weight_grad_general,
     weight_grad_mma,
@@ -21,7 +22,7 @@ from gpupool.cuda.plan.weight_grad import (
     weight_grad_wide,
 )
 
-CONVOLUTION: tuple[ModuleType, ...] = (conv_wide, conv_wgmma, conv_toeplitz, conv_mma, conv_direct, conv_general)
+CONVOLUTION: tuple[ModuleType, ...] = (conv_wgmma, conv_wide, conv_toeplitz, conv_mma, conv_direct, conv_general)
 SPREAD_CONVOLUTION: tuple[ModuleType, ...] = (conv_direct, conv_general)
 POOLING: tuple[ModuleType, ...] = (pool, pool_wide, pool_bins, pool_general)
 UNPOOLING: tuple[ModuleType, ...] = (
@@ -35,6 +36,7 @@ WEIGHT_GRADIENT: tuple[ModuleType, ...] = (
     weight_grad_wide,
     weight_grad_wgmma,
     weight_grad_mma,
+    weight_grad_bands,
     weight_grad_direct,
     weight_grad_general,
 )

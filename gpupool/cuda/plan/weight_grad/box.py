@@ -43,6 +43,7 @@ class Reading(NamedTuple):
     plane_run: int  # cells that neighbouring lanes read from one plane
     pixel_run: int  # and from one pixel
     cluster: int  # columns from one lane's pixel to the next one's
+    row_run: int = 0  # cells that neighbouring lanes read from one row, where others read other rows
 
 
 class Sides(NamedTuple):
@@ -163,21 +164,21 @@ def _layout_and_unit(source: Source, channels: Reach, columns: Reach) -> tuple[s
 
 
 def _odd_multiple(least: int, factor: int) -> int:
-    return (ceil_div(least, factor) | 1) * factor
+    """With a factor of 0 there is no gap."""
+    return (ceil_div(least, factor) | 1) * factor if factor else least
 
 
 def _pitches(layout: str, sides: Sides, unit: int, reading: Reading) -> Sides:
     if layout == "Planes":
-        row = round_up(sides.columns, reading.vector)
+        row = _odd_multiple(round_up(sides.columns, reading.vector), reading.row_run)
         image = sides.rows * row
         return Sides(image, _odd_multiple(sides.images * image, max(unit, reading.vector, reading.plane_run)), row, 1)
     if layout == "Rows":
         cluster, row = sides.channels, sides.columns * sides.channels
     else:
-        cluster = reading.cluster * sides.channels
-        cluster = _odd_multiple(cluster, max(unit, reading.pixel_run)) if reading.pixel_run else cluster
+        cluster = _odd_multiple(reading.cluster * sides.channels, reading.pixel_run and max(unit, reading.pixel_run))
         whole, rest = divmod(sides.columns, reading.cluster)
-        row = whole * cluster + rest * sides.channels
+        row = _odd_multiple(whole * cluster + rest * sides.channels, reading.row_run)
     return Sides(sides.rows * row, 1, row, cluster)
 
 

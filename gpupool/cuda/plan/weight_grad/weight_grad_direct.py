@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from gpupool.cuda.plan.gpu import WARP
+from gpupool.cuda.plan.gpu import WARP, Gpu
 from gpupool.cuda.plan.launch import (
     Context,
     Launch,
@@ -109,6 +109,13 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
     patch = tile.patch_rows, tile.patch_columns
     summary = f"{counted(tile.sums, 'sum')} and {patch[0]}x{patch[1]} positions a thread"
     return [stream.launch("weight_grad_direct", own, step, partials, patch, summary), *finish]
+
+
+def clocks(step: WeightGradientStep, gpu: Gpu) -> float:
+    """For the tensor-core planners to compare with."""
+    step, outline = prepare(step, gpu)
+    tile = best_tile(outline)
+    return stream_of(outline, tile).schedule(step.x.shape[N], step.problem.axes)[0] if tile else math.inf
 
 
 def _readings(outline: Outline, tile: Tile) -> tuple[Reading, Reading]:

@@ -25,7 +25,6 @@ _NOMINAL_PRODUCTS = 2**34
 _PARTIAL_ORDER = (0, 1, 3, 4, 5, 2)  # of dw's axes: channels last
 _BLOCK_CLOCKS = 2000  # until the first stage is full
 _SPARE_WAVES = 2  # that more splits may add to even out the last one, each at the price of its partial sums
-_BESIDE_STREAMS = 0.85  # The copy engine gets more from L2 than `stage_clocks` allows it.
 # Below these, weight_grad_mma is as fast. Where windows overlap, it fetches a cell once for all taps.
 _FEWEST_PRODUCTS_A_BYTE = 24
 _FEWEST_IF_WINDOWS_OVERLAP = 28
@@ -58,7 +57,7 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
     tile = _choose(packed.step, context)
     if packed.copies:
         clocks = _clocks(tile, _parts(step, tile) * tile.splits, copy_engine.positions(step.dy), context.gpu)
-        is_faster = _BESIDE_STREAMS * clocks + packed.clocks < CLEAR_GAIN * _streaming_clocks(step, context)
+        is_faster = clocks + packed.clocks < CLEAR_GAIN * _streaming_clocks(step, context)
         context.prefer(is_faster, "it would not repay copies to channels-last")
     if tile.splits == 1 and _lies_as_partial_sums(step.dw):
         return [*packed.copies, _launch(packed.step, tile, step.dw, context.gpu)]

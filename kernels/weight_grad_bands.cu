@@ -1,0 +1,141 @@
+// The weight gradient of 16-bit depthwise filters on the tensor cores, at a stride of 1.
+//
+// A warp takes a band of up to 8 rows of dy, and the up to 16 rows of x under it. One mma.sync multiplies each row of
+// x with each row of dy, so the diagonals of its result belong to the rows of taps, and the rest is dropped. No tap
+// meets a zero that stands for another tap, so NaN stays in place. The instruction sums over STRIPS runs of columns,
+// along which the warp walks: a column of x serves every column of taps.
+#include "common/operands.cuh"
+#include "ptx/mma.cuh"
+#include "weight_grad/stream.cuh"
+
+constexpr int WARP = 32, STRIPS = 8, MMA_ROWS = 16;
+constexpr int ROW_STRIPS = STRIPS / DyBox::IMAGES, LENGTH = DyBox::COLUMNS / ROW_STRIPS;
+constexpr int BANDS = DyBox::ROWS / BAND_ROWS, CHANNEL_WARPS = BUNDLE / WARP_CHANNELS;
+constexpr int HALO_ROWS = BAND_ROWS + TAPS_H - 1;
+static_assert(THREADS == WARP * BANDS * CHANNEL_WARPS && BAND_ROWS <= 8 && HALO_ROWS <= MMA_ROWS);
+static_assert(DyBox::IMAGES * DyBox::COLUMNS == STRIPS * LENGTH && GROUP_FILTERS * GROUP_CHANNELS == 1);
+static_assert(STRIDE_H * STRIDE_W * DILATION_H * DILATION_W == 1);
+
+// The results of all warps, at the end. Odd pitches keep a diagonal's readers on different banks.
+using Table = float[BANDS][BUNDLE][TAPS_W][MMA_ROWS * 9 + 1];
+static_assert(sizeof(Table) <= SHARED_BYTES);
+
+using Sums = float[WARP_CHANNELS][TAPS_W][4];
+
+// A lane has two strips, which lie half of them apart.
+template <class Box>
+DEVICE int strip_offset(u32 strip) {
+  return offset_in<Box>(strip / ROW_STRIPS, 0, 0, strip % ROW_STRIPS * LENGTH);
+}
+
+// A cell of each of a lane's strips. The compiler merges the loads that neighbouring channels or columns repeat.
+template <class Box, int CHANNELS>
+DEVICE u32 read_pair(const INPUT* first, int channel, int column) {
+  constexpr bool PLANES = Box::LAYOUT == Layout::Planes;
+  constexpr int RUN = PLANES ? 2 - LENGTH % 2 : CHANNELS;
+  const int within = (PLANES ? column : channel) % RUN;
+  const auto word = [&](int strip) {
+    const auto run =
+        Vector<INPUT, RUN>::load(first + strip_offset<Box>(strip) + offset_in<Box>(0, channel, 0, column) - within);
+    return RUN == 1 ? run.elements[0].bits : run.words[within / 2];
+  };
+  return pair_halves(word(0), word(STRIPS / 2), within % 2);
+}
+
+// The bits of a pair to keep, so that x is zero where dy has no such column.
+DEVICE u32 column_mask(int column, int columns) {
+  constexpr bool WHOLE_STRIPS = DyBox::WIDTH != RUN_TIME && DyBox::WIDTH % LENGTH == 0;
+  const auto is_real = [&](u32 strip) {
+    return int(strip % ROW_STRIPS * LENGTH) + (WHOLE_STRIPS ? 0 : column) < columns;
+  };
+  const u32 strip = threadIdx.x % 4;
+  return !RAGGED_COLUMNS ? ~0u : (is_real(strip) ? 0xffff : 0) | (is_real(strip + STRIPS / 2) ? 0xffff0000 : 0);
+}
+
+// For CHANNELS of the warp's from `first` on. `band` points to the lane's own rows, and its second row of x lies
+// `to_lower` cells on.
+template <int CHANNELS>
+DEVICE void walk(float (&sums)[CHANNELS][TAPS_W][4], int first, Staged band, int to_lower) {
+  u32 gradients[LENGTH][CHANNELS];
+  unrolled<LENGTH + TAPS_W - 1>([&](auto x_column) {
+    UNROLLED_FOR(c, CHANNELS) {
+      if constexpr (x_column < LENGTH)
+        gradients[x_column][c] = read_pair<DyBox, CHANNELS>(band.dy, first + c, x_column);
+      const u32 upper = read_pair<XBox, CHANNELS>(band.x, first + c, XBox::SKIP + x_column);
+      const u32 lower = read_pair<XBox, CHANNELS>(band.x + to_lower, first + c, XBox::SKIP + x_column);
+      // The taps that meet this column of x.
+      constexpr int LAST_TAP = least(x_column, TAPS_W - 1),
+                    TAPS = LAST_TAP + 1 - (x_column - least(x_column, LENGTH - 1));
+      UNROLLED_FOR(i, TAPS) {
+        const int w = LAST_TAP - i, column = x_column - w;
+        const u32 keep = column_mask(column, band.columns);
+        ptx::mma_half<Operands<MATH>::MAIN>(sums[c][w], upper & keep, lower & keep, gradients[column][c]);
+      }
+    }
+  });
+}
+
+// Sums whose row of dy lies beyond the last must stay as they are. There are registers to start a few of them afresh.
+DEVICE void walk_ragged(Sums& sums, Staged band, int to_lower) {
+  constexpr int CHANNELS = least(WARP_CHANNELS, 2);
+  unrolled<WARP_CHANNELS / CHANNELS>([&](auto part) {
+    float fresh[CHANNELS][TAPS_W][4] = {};
+    walk(fresh, part * CHANNELS, band, to_lower);
+    UNROLLED_FOR(i, CHANNELS * TAPS_W * 4) {
+      const int e = i % 4, w = i / 4 % TAPS_W, c = i / 4 / TAPS_W;
+      if (int(threadIdx.x % 4 * 2) + e % 2 < band.rows) sums[part * CHANNELS + c][w][e] += fresh[c][w][e];
+    }
+  });
+}
+
+DEVICE void multiply_band(Sums& sums, Staged band, int to_lower) {
+  constexpr bool CHEAP_IF_RAGGED = WARP_CHANNELS == 1;
+  if (!RAGGED_ROWS || (!CHEAP_IF_RAGGED && band.rows >= BAND_ROWS)) {
+    walk(sums, 0, band, to_lower);
+  } else if (band.rows > 0) {
+    walk_ragged(sums, band, to_lower);
+  }
+}
+
+// Adds up the diagonals, through the shared memory that the ring has left.
+DEVICE void store_sums(const Sums& sums, int band, int channel, const Part& part, float* partials, const Sizes& sizes) {
+  Table& table = *ptx::dynamic_shared<Table>();
+  const auto place = [](int x_row, int dy_row) { return x_row * 9 + dy_row; };
+  const u32 lane = threadIdx.x % WARP;
+  __syncthreads();
+  UNROLLED_FOR(c, WARP_CHANNELS)
+    UNROLLED_FOR(w, TAPS_W)
+      UNROLLED_FOR(i, 4) table[band][channel + c][w][place(i / 2 * 8 + lane / 4, lane % 4 * 2 + i % 2)] = sums[c][w][i];
+  __syncthreads();
+  ROLLED for (u32 i = threadIdx.x; i < BUNDLE * TAPS_H * TAPS_W; i += THREADS) {
+    u32 member = i;
+    const u32 w = take_digit(member, TAPS_W), h = take_digit(member, TAPS_H);
+    float total = 0;
+    for (int each = 0; each < BANDS; ++each) {
+      UNROLLED_FOR(row, BAND_ROWS) total += table[each][member][w][place(row + h, row)];
+    }
+    const auto cell = part.cell<1>(partials, sizes.partials, member, member, h, w);
+    if (cell.real) *cell.sum = total;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    weight_grad_bands(const INPUT* __restrict__ x, const INPUT* __restrict__ dy, float* __restrict__ partials,
+                      const Sizes sizes) {
+  u32 band = threadIdx.x;
+  const u32 strip = take_digit(band, 4), row = take_digit(band, 8);
+  const int channel = take_digit(band, CHANNEL_WARPS) * WARP_CHANNELS, top = band * BAND_ROWS;
+  // Lanes beyond the last row repeat it, and their sums are dropped.
+  const int upper_row = min(row, u32(HALO_ROWS - 1)), lower_row = min(row + 8, u32(HALO_ROWS - 1));
+  const int x_offset = strip_offset<XBox>(strip) + offset_in<XBox>(0, channel, top + upper_row, 0);
+  const int dy_offset =
+      strip_offset<DyBox>(strip) + offset_in<DyBox>(0, channel, top + min(row, u32(BAND_ROWS - 1)), 0);
+
+  const Part part;
+  Sums sums = {};
+  stream_tiles<1>(x, dy, sizes, part, [&](Staged tile, const Prefetch<1>& prefetch) {
+    const Staged own = {tile.x + x_offset, tile.dy + dy_offset, tile.rows - top, tile.columns};
+    prefetch.during(0, [&] { multiply_band(sums, own, (lower_row - upper_row) * XBox::ROW_PITCH); });
+  });
+  store_sums(sums, band, channel, part, partials, sizes);
+}
