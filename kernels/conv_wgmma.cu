@@ -15,20 +15,13 @@ extern "C" __global__ void conv_wgmma_pack(const Element* __restrict__ weight, u
   const int row = take_digit(rest, KERNEL_H), slab = take_digit(rest, CHUNKS * KERNEL_D);
   const int own = 4 * take_digit(rest, TILE_FILTERS / 4) + neighbour, filter_tile = rest;
   const int group = filter_tile / GROUP_TILES, filter = filter_tile % GROUP_TILES * TILE_FILTERS + own;
-  Encoding::Word words[4];
-  UNROLLED_FOR(i, 4) {
-    words[i] = Encoding::encode<true>([&](int cell) {
-      const int slot = (slab / KERNEL_D * UNITS + unit) * UNIT + i * Encoding::WORD_CELLS + cell;
-      const int channel = FOLDED ? slot % CHANNELS : slot;
-      return layout.read(weight, group, filter, channel, slab % KERNEL_D, row, FOLDED ? slot / CHANNELS : column);
-    });
-  }
+  const auto weights = weight_unit<Encoding>([&](int cell) {
+    const int slot = (slab / KERNEL_D * UNITS + unit) * UNIT + cell, channel = FOLDED ? slot % CHANNELS : slot;
+    return layout.read(weight, group, filter, channel, slab % KERNEL_D, row, FOLDED ? slot / CHANNELS : column);
+  });
   packed += i64(filter_tile) * WEIGHT_UNITS + weight_offset(slab, row % ROW_PASSES) + row / ROW_PASSES * ROW_UNITS;
   packed += column * TAP_UNITS + (own / 64 * PLANES + unit) * 64 + own % 64;
-  packed[0] = {words[0].main, words[1].main, words[2].main, words[3].main};
-  if constexpr (Encoding::PARTS == 2) {
-    packed[UNITS * 64] = {words[0].correction, words[1].correction, words[2].correction, words[3].correction};
-  }
+  weights.store(packed, UNITS * 64);
 }
 
 // No block is without a tile. With RESIDENT the grid is a multiple of FILTER_TILES, so a block keeps its filters.

@@ -13,10 +13,10 @@ struct Ring {
   u64 full[SLOTS], empty[SLOTS];
 
   // All threads call this, once any other mbarrier has been initialised.
-  DEVICE void open(int arrivals_that_fill) {
+  DEVICE void open(int arrivals_that_fill, int releasing_warps = MULTIPLYING_WARPS) {
     if (threadIdx.x < SLOTS) {
       ptx::mbarrier_init(full + threadIdx.x, arrivals_that_fill);
-      ptx::mbarrier_init(empty + threadIdx.x, MULTIPLYING_WARPS);
+      ptx::mbarrier_init(empty + threadIdx.x, releasing_warps);
     }
     ptx::fence_proxy_async();
     __syncthreads();
@@ -48,6 +48,31 @@ DEVICE u64 swizzled_descriptor(const void* start) { return descriptor_start(star
 // The same rows for a transposed operand, which is summed over its rows, 16 an instruction. The leading offset is the
 // step to the next 64 cells of a row, and the stride offset still that to the next eight rows.
 DEVICE u64 transposed_descriptor(const void* start, u32 panel) { return swizzled_descriptor(start) | u64(panel) << 16; }
+
+// Four encoded words.
+template <class Encoding>
+struct Unit {
+  uint4 main, correction;
+
+  template <class Source>
+  DEVICE static Unit of(Source word) {
+    const auto a = word(0), b = word(1), c = word(2), d = word(3);
+    return {{a.main, b.main, c.main, d.main}, {a.correction, b.correction, c.correction, d.correction}};
+  }
+
+  DEVICE void store(uint4* to, int part_step) const {
+    to[0] = main;
+    if constexpr (Encoding::PARTS == 2) to[part_step] = correction;
+  }
+};
+
+// The weights cell(0), cell(1), ... of one unit.
+template <class Encoding, class Source>
+DEVICE Unit<Encoding> weight_unit(Source cell) {
+  return Unit<Encoding>::of([&](int word) {
+    return Encoding::template encode<true>([&](int i) { return cell(word * Encoding::WORD_CELLS + i); });
+  });
+}
 
 // Eight consecutive sums of a wgmma as the four matrices of a stmatrix.
 template <class Half>

@@ -41,9 +41,7 @@ struct LoadedUnit {
 
   DEVICE void store(uint4* to) const {
     UNROLLED_FOR(position, ADJACENT) {
-      const auto a = encoded(position, 0), b = encoded(position, 1), c = encoded(position, 2), d = encoded(position, 3);
-      to[position] = {a.main, b.main, c.main, d.main};
-      if (Encoding::PARTS == 2) to[UNITS * SPAN + position] = {a.correction, b.correction, c.correction, d.correction};
+      Unit<Encoding>::of([&](int index) { return encoded(position, index); }).store(to + position, UNITS * SPAN);
     }
   }
 };

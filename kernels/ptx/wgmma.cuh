@@ -30,44 +30,39 @@ namespace ptx {
                "wgmma.mma_async.sync.aligned.m64n" #width types                                      \
                " {%0" GPUPOOL_SUMS_##width(GPUPOOL_NAME) "}, %" #a_operand ", %" #b_operand          \
                ", p, 1, 1" transposes "; }"                                                          \
-               : "+f"(d[0]) GPUPOOL_SUMS_##width(GPUPOOL_BINDING) : "l"(a), "l"(b), "r"(int(accumulate)))
+               : "+f"(d[0]) GPUPOOL_SUMS_##width(GPUPOOL_BINDING)                                    \
+               : "l"(a), "l"(b), "r"(int(accumulate)), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)))
 
-#define GPUPOOL_WGMMA_OF_HALVES(width, types, a_operand, b_operand, flag_operand)                    \
-  if constexpr (TRANSPOSED)                                                                          \
-    GPUPOOL_WGMMA(width, types, ", 1, 1", a_operand, b_operand, flag_operand);                       \
-  else                                                                                               \
-    GPUPOOL_WGMMA(width, types, ", 0, 0", a_operand, b_operand, flag_operand);
-
-#define GPUPOOL_WGMMA_OF_WIDTH(width, a_operand, b_operand, flag_operand)                            \
+#define GPUPOOL_WGMMA_OF_WIDTH(width, transposes, ...)                                               \
   if constexpr (2 * SUMS == width && TYPE == Operand::F16) {                                         \
-    GPUPOOL_WGMMA_OF_HALVES(width, "k16.f32.f16.f16", a_operand, b_operand, flag_operand)            \
+    GPUPOOL_WGMMA(width, "k16.f32.f16.f16", transposes, __VA_ARGS__);                                \
   } else if constexpr (2 * SUMS == width && TYPE == Operand::BF16) {                                 \
-    GPUPOOL_WGMMA_OF_HALVES(width, "k16.f32.bf16.bf16", a_operand, b_operand, flag_operand)          \
+    GPUPOOL_WGMMA(width, "k16.f32.bf16.bf16", transposes, __VA_ARGS__);                              \
   } else if constexpr (2 * SUMS == width && TYPE == Operand::TF32) {                                 \
-    GPUPOOL_WGMMA(width, "k8.f32.tf32.tf32", "", a_operand, b_operand, flag_operand);                \
+    GPUPOOL_WGMMA(width, "k8.f32.tf32.tf32", "", __VA_ARGS__);                                       \
   }
 
 // Starts d = a b, or d += a b, for 64 rows of a and 2 SUMS rows of b, each of 32 bytes, that descriptors locate in
 // shared memory. d[4j + 2h + e] belongs to a's row 16 warp + 8h + lane / 4, and b's row 8j + 2 (lane % 4) + e.
-// If TRANSPOSED, both lie in memory with their rows as columns.
-template <Operand TYPE, bool TRANSPOSED = false, int SUMS>
+// A transposed operand lies in memory with its rows as columns.
+template <Operand TYPE, bool A_TRANSPOSED = false, bool B_TRANSPOSED = A_TRANSPOSED, int SUMS>
 DEVICE void wgmma(float (&d)[SUMS], u64 a, u64 b, bool accumulate) {
-  static_assert(SUMS % 8 == 0 && SUMS >= 16 && SUMS <= 128 && !(TRANSPOSED && TYPE == Operand::TF32));
-  GPUPOOL_WGMMA_OF_WIDTH(32, 16, 17, 18)
-  GPUPOOL_WGMMA_OF_WIDTH(48, 24, 25, 26)
-  GPUPOOL_WGMMA_OF_WIDTH(64, 32, 33, 34)
-  GPUPOOL_WGMMA_OF_WIDTH(80, 40, 41, 42)
-  GPUPOOL_WGMMA_OF_WIDTH(96, 48, 49, 50)
-  GPUPOOL_WGMMA_OF_WIDTH(112, 56, 57, 58)
-  GPUPOOL_WGMMA_OF_WIDTH(128, 64, 65, 66)
-  GPUPOOL_WGMMA_OF_WIDTH(144, 72, 73, 74)
-  GPUPOOL_WGMMA_OF_WIDTH(160, 80, 81, 82)
-  GPUPOOL_WGMMA_OF_WIDTH(176, 88, 89, 90)
-  GPUPOOL_WGMMA_OF_WIDTH(192, 96, 97, 98)
-  GPUPOOL_WGMMA_OF_WIDTH(208, 104, 105, 106)
-  GPUPOOL_WGMMA_OF_WIDTH(224, 112, 113, 114)
-  GPUPOOL_WGMMA_OF_WIDTH(240, 120, 121, 122)
-  GPUPOOL_WGMMA_OF_WIDTH(256, 128, 129, 130)
+  static_assert(SUMS % 8 == 0 && SUMS >= 16 && SUMS <= 128 && (TYPE != Operand::TF32 || !(A_TRANSPOSED || B_TRANSPOSED)));
+  GPUPOOL_WGMMA_OF_WIDTH(32, ", %19, %20", 16, 17, 18)
+  GPUPOOL_WGMMA_OF_WIDTH(48, ", %27, %28", 24, 25, 26)
+  GPUPOOL_WGMMA_OF_WIDTH(64, ", %35, %36", 32, 33, 34)
+  GPUPOOL_WGMMA_OF_WIDTH(80, ", %43, %44", 40, 41, 42)
+  GPUPOOL_WGMMA_OF_WIDTH(96, ", %51, %52", 48, 49, 50)
+  GPUPOOL_WGMMA_OF_WIDTH(112, ", %59, %60", 56, 57, 58)
+  GPUPOOL_WGMMA_OF_WIDTH(128, ", %67, %68", 64, 65, 66)
+  GPUPOOL_WGMMA_OF_WIDTH(144, ", %75, %76", 72, 73, 74)
+  GPUPOOL_WGMMA_OF_WIDTH(160, ", %83, %84", 80, 81, 82)
+  GPUPOOL_WGMMA_OF_WIDTH(176, ", %91, %92", 88, 89, 90)
+  GPUPOOL_WGMMA_OF_WIDTH(192, ", %99, %100", 96, 97, 98)
+  GPUPOOL_WGMMA_OF_WIDTH(208, ", %107, %108", 104, 105, 106)
+  GPUPOOL_WGMMA_OF_WIDTH(224, ", %115, %116", 112, 113, 114)
+  GPUPOOL_WGMMA_OF_WIDTH(240, ", %123, %124", 120, 121, 122)
+  GPUPOOL_WGMMA_OF_WIDTH(256, ", %131, %132", 128, 129, 130)
 }
 // clang-format on
 

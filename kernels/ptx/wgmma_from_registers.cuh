@@ -25,7 +25,7 @@ namespace ptx {
 // As `wgmma`, but each warp holds its 16 rows of a as `mma` takes them. They are in use until a wait ends the product.
 template <Operand TYPE, int SUMS>
 DEVICE void wgmma_from_registers(float (&d)[SUMS], uint4 a, u64 b, bool accumulate) {
-  static_assert(SUMS % 8 == 0 && SUMS >= 16 && (SUMS <= 64 || SUMS == 96 || SUMS == 128));
+  static_assert(SUMS % 8 == 0 && SUMS >= 16 && (SUMS <= 64 || SUMS == 80 || SUMS == 96 || SUMS == 128));
   GPUPOOL_WGMMA_FROM_REGISTERS_OF_WIDTH(32, "%16, %17, %18, %19", "%20", "%21")
   GPUPOOL_WGMMA_FROM_REGISTERS_OF_WIDTH(48, "%24, %25, %26, %27", "%28", "%29")
   GPUPOOL_WGMMA_FROM_REGISTERS_OF_WIDTH(64, "%32, %33, %34, %35", "%36", "%37")
@@ -33,6 +33,7 @@ DEVICE void wgmma_from_registers(float (&d)[SUMS], uint4 a, u64 b, bool accumula
   GPUPOOL_WGMMA_FROM_REGISTERS_OF_WIDTH(96, "%48, %49, %50, %51", "%52", "%53")
   GPUPOOL_WGMMA_FROM_REGISTERS_OF_WIDTH(112, "%56, %57, %58, %59", "%60", "%61")
   GPUPOOL_WGMMA_FROM_REGISTERS_OF_WIDTH(128, "%64, %65, %66, %67", "%68", "%69")
+  GPUPOOL_WGMMA_FROM_REGISTERS_OF_WIDTH(160, "%80, %81, %82, %83", "%84", "%85")
   GPUPOOL_WGMMA_FROM_REGISTERS_OF_WIDTH(192, "%96, %97, %98, %99", "%100", "%101")
   GPUPOOL_WGMMA_FROM_REGISTERS_OF_WIDTH(256, "%128, %129, %130, %131", "%132", "%133")
 }

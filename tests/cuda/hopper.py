@@ -24,6 +24,13 @@ def with_holes(rng, x):
     return x
 
 
+def random_view(rng, x):
+    padded = np.zeros_like(x, shape=np.add(x.shape, 1))
+    cropped = padded[(slice(1, None),) * x.ndim]
+    cropped[...] = x
+    return pick(rng, x, x, x, x[..., ::-1], x[:, ::-1], cropped)
+
+
 def random_windows(rng, rank, longest):
     """The sizes of a plane, a window that fits it, and how the window moves."""
     kernels = ((1, 3, 8, 15), (1, 2, 3, 3, 5), (1, 2, 3))[rank - 1]

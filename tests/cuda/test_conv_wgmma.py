@@ -5,20 +5,22 @@ import pytest
 
 import gpupool as gp
 from gpupool.cuda.plan.gpu import A100, B200
+from gpupool.cuda.plan.planner import forcing
 from gpupool.problem import ACTIVATIONS, BORDERS
 from tests.calls import pick
 from tests.cuda.common import CONVOLUTIONS, noise
-from tests.cuda.hopper import HALVES, assert_compiles_cleanly, launches, operands, random_windows, with_holes
+from tests.cuda.hopper import (
+    HALVES,
+    assert_compiles_cleanly,
+    launches,
+    operands,
+    random_view,
+    random_windows,
+    with_holes,
+)
 from tests.emulator import ALL_ORDERS
 
 KERNEL = "conv_wgmma"
-
-
-def random_view(rng, x):
-    padded = np.zeros_like(x, shape=np.add(x.shape, 1))
-    cropped = padded[(slice(1, None),) * x.ndim]
-    cropped[...] = x
-    return pick(rng, x, x, x, x[..., ::-1], x[:, ::-1], cropped)
 
 
 def random_pool(rng):
@@ -157,5 +159,6 @@ class TestPlanner:
         [((64, 128, 56, 56), 256, 3, np.float32, 2), ((4, 64, 300, 500), 64, 5, np.float16, 1)],
     )
     def test_the_registers_that_teams_trade_are_there(self, shape, filters, kernel, dtype, stride):
-        launch = launches(shape, filters, kernel, dtype, False, stride=stride)[-1]
+        with forcing(KERNEL):
+            launch = launches(shape, filters, kernel, dtype, False, stride=stride)[-1]
         assert assert_compiles_cleanly(launch) == 128 or dict(launch.constants)["REGISTERS"] == 128

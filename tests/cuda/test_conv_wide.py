@@ -4,54 +4,121 @@ import numpy as np
 import pytest
 
 import gpupool as gp
+from gpupool.cuda.plan.gpu import REGISTERS
 from gpupool.cuda.plan.launch import Declined
+from gpupool.cuda.plan.planner import forcing
+from gpupool.explanation import plans
 from gpupool.problem import ACTIVATIONS
 from tests.calls import pick
 from tests.cuda.common import CONVOLUTIONS, noise
-from tests.cuda.hopper import HALVES, assert_compiles_cleanly, launches, operands, random_windows, with_holes
+from tests.cuda.hopper import (
+    HALVES,
+    assert_compiles_cleanly,
+    launches,
+    operands,
+    random_view,
+    random_windows,
+    with_holes,
+)
 from tests.emulator import ALL_ORDERS
 
 KERNEL = "conv_wide"
-TILES = [(1, 64), (1, 128), (1, 192), (1, 256), (2, 64), (2, 128)]
+TILES = [(2, 1, 64), (1, 1, 96), (3, 1, 64), (2, 1, 128)]
+TILES_WITHOUT_TOTALS = [(2, 2, 64), (3, 1, 160), (2, 1, 192), (2, 1, 256), (2, 2, 128)]
 
 
-def tile_of(blocks, filters):
-    return {"position_blocks": blocks, "filters": filters}
+def tile_of(teams, blocks, filters):
+    return {"teams": teams, "position_blocks": blocks, "filters": filters}
 
 
-@pytest.mark.parametrize("seed", range(6))
+def entries(planned):
+    return [launch.entry for launch in planned]
+
+
+@pytest.mark.parametrize("seed", range(10))
 def test_random_problems(hopper, seed):
     rng = np.random.default_rng(seed)
     rank, groups = (2, 2, 1, 2, 3)[seed % 5], pick(rng, 1, 1, 2)
     sizes, window, options = random_windows(rng, rank, (150, 12, 4)[rank - 1])
-    channels = 128 if groups > 1 else pick(rng, 8, 64, 72)
-    shape, filters = (pick(rng, 1, 3), channels, *sizes[:-1], sizes[-1] + 1), groups * pick(rng, 24, 72, 136)
-    x, weight, bias = operands(rng, shape, filters, window, pick(rng, *HALVES), True, groups)
+    dtype, precision = pick(rng, *((half, "exact") for half in HALVES), ("f4", "exact"), ("f4", "tf32"))
+    channels = groups * (pick(rng, 8, 21, 64, 72) if groups == 1 else 32 if dtype == "f4" else 64)
+    shape, filters = (pick(rng, 1, 3), channels, *sizes), groups * pick(rng, 24, 35, 72, 136)
+    x, weight, bias = operands(rng, shape, filters, window, dtype, pick(rng, False, True), groups)
     x = with_holes(rng, x) if seed % 2 else x
-    arrays = pick(rng, x, x[..., 1:]), pick(rng, weight, weight.copy("C")), pick(rng, None, bias, bias[::-1])
-    options |= {"groups": groups, "activation": pick(rng, None, *ACTIVATIONS), "layout": "channels_first"}
-    if np.prod(arrays[0].shape[2:]) > 1:
-        hopper.check(CONVOLUTIONS[rank], *arrays, kernel=KERNEL, tile=tile_of(*TILES[seed % 6]), **options)
+    weights = weight, weight.copy("C"), weight.copy("F"), weight[..., ::-1]
+    arrays = random_view(rng, x), pick(rng, *weights), pick(rng, None, bias, bias[::-1])
+    options |= {"groups": groups, "activation": pick(rng, None, *ACTIVATIONS), "precision": precision}
+    tile = pick(rng, *TILES, *([] if (dtype, precision) == ("f4", "exact") else TILES_WITHOUT_TOTALS))
+    hopper.check(CONVOLUTIONS[rank], *arrays, kernel=KERNEL, tile=tile_of(*tile), layout="channels_first", **options)
 
 
-@pytest.mark.parametrize("tile", [(1, 64), (2, 128)])
-def test_any_order_of_threads_gives_the_same_bits(hopper, tile):
-    arrays = operands(np.random.default_rng(0), (4, 64, 13, 12), 128, (1, 3), np.float16, True)
+@pytest.mark.parametrize(
+    ("dtype", "last", "tile"),
+    [(np.float16, True, (2, 2, 128)), (np.float16, False, (3, 1, 64)), (np.float32, True, (2, 1, 96))],
+)
+def test_any_order_of_threads_gives_the_same_bits(hopper, dtype, last, tile):
+    channels = 128 // np.dtype(dtype).itemsize
+    arrays = operands(np.random.default_rng(0), (4, channels, 13, 12), 96, (1, 3), dtype, last)
     hopper.check(gp.conv2d, *arrays, padding=1, kernel=KERNEL, tile=tile_of(*tile), orders=ALL_ORDERS)
 
 
-def test_a_transposed_convolution_writes_strided_results(hopper):
+@pytest.mark.parametrize(("groups", "tile"), [(1, {"filters": 128, "slices": 2}), (2, {"filters": 64})])
+def test_a_transposed_convolution_reads_its_weights_in_place(hopper, groups, tile):
     rng = np.random.default_rng(0)
-    x, weight = noise(rng, (2, 64, 6, 7), np.float16, True), noise(rng, (64, 72, 3, 3), np.float16, True)
-    hopper.check(gp.conv_transpose2d, x, weight, stride=2, padding=1, kernel=KERNEL, orders=ALL_ORDERS)
+    x, weight = noise(rng, (2, 128, 4, 5), np.float16, True), noise(rng, (128, 72, 3, 3), np.float16, True)
+    options = {"stride": (2, 1), "padding": 1, "groups": groups}
+    hopper.check(gp.conv_transpose2d, with_holes(rng, x), weight, kernel=KERNEL, tile=tile, **options)
+    with forcing(KERNEL, **tile):
+        (plan,) = plans(gp.conv_transpose2d, x, weight, **options)
+    assert set(entries(plan.launches)) <= {KERNEL, "conv_finish"}
 
 
-@pytest.mark.parametrize("tile", [(1, 128), (2, 64)])
-def test_slices_of_the_channels_add_up(hopper, tile):
+@pytest.mark.parametrize(("dtype", "last"), [(np.float16, True), (np.float32, False)])
+def test_slices_of_the_channels_add_up(hopper, dtype, last):
     rng = np.random.default_rng(0)
-    x, weight, bias = operands(rng, (2, 192, 9, 8), 72, (2, 1), np.float16, True)
-    options = {"activation": "tanh", "tile": tile_of(*tile) | {"slices": 3}}
-    hopper.check(gp.conv2d, with_holes(rng, x), weight, bias, kernel=KERNEL, **options)
+    x, weight, bias = operands(rng, (2, 192, 6, 5), 72, (2, 1), dtype, last)
+    hopper.check(gp.conv2d, with_holes(rng, x), weight, bias, activation="tanh", kernel=KERNEL, tile={"slices": 3})
+
+
+@pytest.mark.parametrize(
+    ("channels", "window", "stride", "dtype", "last"),
+    [(3, 14, 14, np.float16, False), (3, 4, 9, np.float32, True), (70, 1, 2, HALVES[1], False)],
+)
+def test_windows_that_share_no_cell_become_pixels(hopper, channels, window, stride, dtype, last):
+    rng = np.random.default_rng(0)
+    x, weight, bias = operands(rng, (2, channels, 3 * stride + 1, 4 * stride), 64, (window, window), dtype, last)
+    hopper.check(gp.conv2d, with_holes(rng, x), weight, bias, stride=stride, kernel=KERNEL)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "groups", "tile"),
+    [(np.float16, 72, 1, tile_of(2, 2, 64)), (np.float32, 40, 1, tile_of(3, 1, 64)), (np.float32, 64, 2, {})],
+)
+def test_a_pointwise_layer_reads_channels_first_in_place(hopper, dtype, channels, groups, tile):
+    rng = np.random.default_rng(0)
+    x, weight, bias = operands(rng, (3, channels, 8, 13), 70, (1, 1), dtype, groups=groups)
+    hopper.check(gp.conv2d, with_holes(rng, x), weight, bias, groups=groups, kernel=KERNEL, tile=tile)
+    with forcing(KERNEL):
+        (plan,) = plans(gp.conv2d, x, weight, groups=groups)
+    assert all(launch.source.startswith("conv") for launch in plan.launches)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_exact_float32_at_any_scale(hopper, scale):
+    rng = np.random.default_rng(0)
+    x, weight = noise(rng, (1, 512, 6, 6), np.float32, True, scale), noise(rng, (64, 512, 3, 3), np.float32)
+    hopper.check(gp.conv2d, x, weight, kernel=KERNEL, tile=tile_of(1, 1, 64) | {"slices": 1})
+
+
+def test_the_largest_floats_stay_finite_in_tf32(hopper):
+    x, weight, _ = operands(np.random.default_rng(0), (1, 32, 4, 4), 64, (1, 1), np.float32, True)
+    x[0, 3] = np.finfo(np.float32).min
+    assert np.isfinite(hopper.check(gp.conv2d, x, weight, precision="tf32", kernel=KERNEL)).all()
+
+
+def test_bytes_are_converted_as_they_are_copied(hopper):
+    rng = np.random.default_rng(0)
+    hopper.check(gp.conv2d, noise(rng, (1, 30, 6, 7), "u1"), noise(rng, (64, 30, 2, 2), np.float32), kernel=KERNEL)
 
 
 def test_a_repeated_call_reads_its_own_arrays(hopper):
@@ -65,27 +132,38 @@ def test_a_repeated_call_reads_its_own_arrays(hopper):
 
 
 @pytest.mark.parametrize(
-    ("view", "options", "reason"),
+    ("options", "reason"),
     [
-        (np.s_[..., ::-1], {}, "flipped"),
-        (np.s_[:], {"stride": 9}, "stride"),
-        (np.s_[:], {"padding": 129}, "padding"),
-        (np.s_[:], {"padding": 128, "dilation": 128}, "wider"),
-        (np.s_[:], {"padding": 1, "padding_mode": "reflect"}, "zeros"),
+        ({"stride": 9, "padding": 1}, "stride"),
+        ({"padding": 129}, "padding"),
+        ({"padding": 128, "dilation": 128}, "wider"),
+        ({"padding": 1, "padding_mode": "reflect"}, "zeros"),
     ],
 )
-def test_it_declines_what_the_copy_engine_cannot_do(hopper, view, options, reason):
+def test_it_declines_what_the_copy_engine_cannot_do(hopper, options, reason):
     x, weight, _ = operands(np.random.default_rng(0), (1, 64, 20, 20), 64, (3, 3), np.float16, True)
     with pytest.raises(Declined, match=reason):
-        hopper.check(gp.conv2d, x[view], weight, kernel=KERNEL, **options)
+        hopper.check(gp.conv2d, x, weight, kernel=KERNEL, **options)
 
 
-def test_it_leaves_few_filters_on_a_dense_window_to_another_kernel():
-    assert launches((128, 64, 56, 56), 64, 3, np.float16, True)[-1].entry == "conv_wgmma"
-    assert [launch.entry for launch in launches((128, 256, 56, 56), 64, 1, np.float16, True)] == [KERNEL]
+class TestPlanner:
+    def test_it_leaves_few_filters_on_a_dense_window_to_another_kernel(self):
+        assert launches((128, 64, 56, 56), 64, 3, np.float16, True)[-1].entry == "conv_wgmma"
+        assert entries(launches((128, 256, 56, 56), 64, 1, np.float16, True)) == [KERNEL]
 
+    def test_a_channels_first_input_is_copied_only_where_that_pays(self):
+        assert entries(launches((64, 2048, 7, 7), 512, 1, np.float16, False)) == ["transpose", KERNEL]
+        assert launches((64, 128, 56, 56), 128, 3, np.float16, False)[-1].entry == "conv_wgmma"
 
-def test_its_widest_tile_compiles_cleanly():
-    (launch,) = launches((256, 256, 14, 14), 256, 3, np.float16, True)
-    assert dict(launch.constants)["TILE_FILTERS"] == 256
-    assert_compiles_cleanly(launch)
+    def test_a_single_wave_fills_the_gpu(self):
+        assert launches((64, 256, 14, 14), 256, 3, np.float16, True)[-1].grid == (132,)
+
+    def test_large_planes_share_their_kernels(self):
+        sides = np.random.default_rng(0).integers(300, 3000, (30, 2)).tolist()
+        assert len({launches((1, 256, *side), 256, 3, np.float16, True)[-1].constants for side in sides}) <= 4
+
+    @pytest.mark.parametrize(("dtype", "tile"), [("f2", (2, 1, 256)), ("f4", (2, 1, 128)), ("f4", (3, 1, 64))])
+    def test_the_registers_that_teams_trade_are_there(self, dtype, tile):
+        with forcing(KERNEL, **tile_of(*tile)):
+            launch = launches((256, 256, 14, 14), 256, 3, dtype, False)[-1]
+        assert assert_compiles_cleanly(launch) == REGISTERS // launch.threads // 8 * 8

@@ -1,11 +1,13 @@
-"""What the kernels that Hopper's copy engine feeds have in common: its maps of 16-bit channels-last arrays."""
+"""What the kernels that Hopper's copy engine feeds have in common: its maps of channels-last arrays.
+
+A map counts cells of 16 bits, so a float32 is two.
+"""
 
 import math
 from dataclasses import replace
 
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import TensorMap, divider, flatten, require
-from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK
+from gpupool.cuda.plan.launch import TensorMap, divider, flatten, require, required, round_up
 from gpupool.cuda.plan.steps import C, D, H, N, W
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
 from gpupool.problem import Axis, Convolution
@@ -17,8 +19,10 @@ ROW_BYTES = 128
 LARGEST_COUNT = 2**31 - 1024  # coordinates are 32-bit, and a last tile overhangs
 # The limits of cuTensorMapEncodeIm2col. The last is by the tensor's rank, for its corners and for a tap's offsets.
 _LARGEST_STRIDE_BYTES = 2**40 - 1
-_LARGEST_WINDOW_STRIDE = 8
+LARGEST_WINDOW_STRIDE = 8
 _OFFSET_BITS = {4: 8, 5: 5}
+_CELL_BYTES = 2
+_FETCHED_BYTES_A_CLOCK = 42  # from L2, where the blocks ask for one operand together
 
 
 def accept(problem: Convolution, x: View, y: View, groups: int, gpu: Gpu) -> None:
@@ -39,9 +43,9 @@ def positions(y: View) -> int:
 
 def stage_clocks(rows: int, columns: int, blocks: int, gpu: Gpu) -> float:
     """For 64 terms of each sum of a tile, which wait for the tensor cores or for L2."""
-    l2_rate = L2_BYTES_A_CLOCK * min(max(gpu.multiprocessors / blocks, 1), 1.5)
+    l2_rate = _FETCHED_BYTES_A_CLOCK * min(max(gpu.multiprocessors / blocks, 1), 1.3)
     products, fetching = rows * columns / 32, (rows + columns) * ROW_BYTES / l2_rate
-    return max(products, fetching) + 0.2 * min(products, fetching)
+    return max(products, fetching) + 0.1 * min(products, fetching)
 
 
 def window_words(problem: Convolution) -> tuple[int, ...]:
@@ -54,11 +58,11 @@ def _axes(problem: Convolution) -> list[Axis]:
     return [axis if axis.out > 1 else replace(axis, stride=1) for axis in problem.axes]
 
 
-def byte_strides(sizes: tuple[int, ...], steps: tuple[int, ...]) -> tuple[int, ...] | None:
-    """In bytes, for the axes outside a dense innermost one. Each must be aligned, and clear the axes within it."""
-    strides, least = [], 2 * sizes[0]
-    for size, step in zip(sizes[1:], steps, strict=True):
-        stride = 2 * step if size > 1 else least
+def byte_strides(sizes: tuple[int, ...], given: tuple[int, ...]) -> tuple[int, ...] | None:
+    """For the axes outside a dense innermost one. Each must be aligned, and clear the axes within it."""
+    strides, least = [], round_up(_CELL_BYTES * sizes[0], UNIT_BYTES)
+    for size, own in zip(sizes[1:], given, strict=True):
+        stride = own if size > 1 else least
         if stride % UNIT_BYTES or not least <= stride <= _LARGEST_STRIDE_BYTES:
             return None
         strides.append(stride)
@@ -77,20 +81,28 @@ def even_step(view: View, *axes: int) -> int | None:
     return step
 
 
+def is_readable(x: View) -> bool:
+    return x.is_dense(C) and x.alignment == UNIT_BYTES and _extents(x, (W, H, D, N))[1] is not None
+
+
+def _extents(x: View, outer: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """The sizes and strides of a map of the channels, then of the axes `outer`."""
+    sizes = (x.shape[C] * x.itemsize // _CELL_BYTES, *(x.shape[axis] for axis in outer))
+    return sizes, byte_strides(sizes, tuple(x.strides[axis] for axis in outer))
+
+
 def input_map(problem: Convolution, x: View, rows: int) -> TensorMap:
     spatial = (W, H, D) if problem.has_depth else (W, H)
     axes = [_axes(problem)[axis - D] for axis in spatial]
-    sizes = tuple(x.shape[axis] for axis in (C, *spatial, N))
-    strides = byte_strides(sizes, tuple(x.steps[axis] for axis in (*spatial, N)))
-    require(strides, "the copy engine takes no flipped, broadcast or interleaved axis")
-    assert strides
+    sizes, strides = _extents(x, (*spatial, N))
+    strides = required(strides, "the copy engine takes no flipped, broadcast or interleaved axis")
     # Windows start anywhere from the lower corner to the upper, which counts from the last cell.
     lower = tuple(-axis.before for axis in axes)
     upper = tuple(_upper_corner(axis) for axis in axes)
     limit = 1 << _OFFSET_BITS[len(sizes)]
     require(all(-limit <= 2 * corner < limit for corner in lower + upper), "the padding is beyond the copy engine")
     require(all(axis.span <= limit for axis in axes), "the window is wider than the copy engine reaches")
-    require(all(axis.stride <= _LARGEST_WINDOW_STRIDE for axis in axes), "the stride is beyond the copy engine")
+    require(all(axis.stride <= LARGEST_WINDOW_STRIDE for axis in axes), "the stride is beyond the copy engine")
     return TensorMap(sizes, strides, rows, tuple(axis.stride for axis in axes), lower, upper)
 
 
@@ -102,7 +114,9 @@ def _upper_corner(axis: Axis) -> int:
 
 def pixel_map(y: View, groups: int, rows: int) -> TensorMap | None:
     """Filters, then groups, so that a tile overhangs into no other, then positions if they are evenly spaced."""
-    pixel_step, filters = even_step(y, W, H, D, N), y.shape[C] // groups
-    sizes = (filters, groups, positions(y))
-    strides = None if pixel_step is None else byte_strides(sizes, (filters, pixel_step))
+    pixel_step, group_bytes = even_step(y, W, H, D, N), y.shape[C] // groups * y.itemsize
+    if pixel_step is None or group_bytes % UNIT_BYTES or y.vector_width(C) * y.itemsize < UNIT_BYTES:
+        return None
+    sizes = (group_bytes // _CELL_BYTES, groups, positions(y))
+    strides = byte_strides(sizes, (group_bytes, pixel_step * y.itemsize))
     return TensorMap(sizes, strides, rows) if strides else None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import Launch, constants, flatten, type_name
+from gpupool.cuda.plan.launch import Launch, constants, divider, flatten, type_name
 from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK, LAUNCH_CLOCKS
 from gpupool.cuda.plan.steps import C, ConvStep, N
 from gpupool.dtypes import FLOAT32
@@ -46,6 +46,8 @@ def finish(step: ConvStep, sums: View) -> list[Launch]:
     if count == 1:
         return []
     macros = step.epilogue_constants() + constants(OUTPUT=type_name(y.dtype))
-    sizes = flatten(sums.steps, y.steps, y.shape[C:], step.channels_last, y.size, count, step.bias_step)
+    sizes = flatten(
+        sums.steps, y.steps, map(divider, y.shape[C:]), step.result_is_channels_last, y.size, count, step.bias_step
+    )
     grid, summary = (ceil_div(y.size, _THREADS),), f"adds {count} slices of the channels"
     return [Launch("conv_finish.cu", "conv_finish", macros, grid, _THREADS, (sums, step.bias, y), sizes, 0, summary)]

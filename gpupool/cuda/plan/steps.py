@@ -174,9 +174,14 @@ class ConvStep(_Filtering):
         return channels_last(self.x, self.y)
 
     @property
+    def result_is_channels_last(self) -> bool:
+        """The same, unless a kernel has given the step a copy of its input."""
+        return channels_last(self.y, self.x)
+
+    @property
     def order(self) -> Order:
-        """Of a temporary that lies as the step's arrays do."""
-        return CHANNELS_LAST if self.channels_last else CHANNELS_FIRST
+        """Of a temporary that lies as the result does."""
+        return CHANNELS_LAST if self.result_is_channels_last else CHANNELS_FIRST
 
     @property
     def bias_step(self) -> int:

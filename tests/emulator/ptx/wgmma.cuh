@@ -75,10 +75,11 @@ void multiply_rows(float (&d)[SUMS], const Terms (&rows)[2], const Right& b, boo
 }
 
 // The ISA joins only the lanes of each warp here, and joining all four warps would hide races between them.
-template <Operand TYPE, bool TRANSPOSED = false, int SUMS>
+template <Operand TYPE, bool A_TRANSPOSED = false, bool B_TRANSPOSED = A_TRANSPOSED, int SUMS>
 void wgmma(float (&d)[SUMS], u64 a_descriptor, u64 b_descriptor, bool accumulate) {
   static_assert(SUMS % 8 == 0 && SUMS >= 16 && SUMS <= 128);
-  const Either<TRANSPOSED, TransposedMatrix, Matrix> a(a_descriptor, 64), b(b_descriptor, 2 * SUMS);
+  const Either<A_TRANSPOSED, TransposedMatrix, Matrix> a(a_descriptor, 64);
+  const Either<B_TRANSPOSED, TransposedMatrix, Matrix> b(b_descriptor, 2 * SUMS);
   emu::later(emu::PRODUCTS + emu::thread, [&d, accumulate, a, b] {
     const u32 lane = emu::thread % 32, row = emu::thread / 32 % 4 * 16 + lane / 4;
     multiply_rows<TYPE>(d, {a.terms(row), a.terms(row + 8)}, b, accumulate);

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpupool.cuda.plan import conv_wide, slices, tensor_cores
+from gpupool.cuda.plan import conv_costs, conv_wide, slices, tensor_cores
 from gpupool.cuda.plan.conv_wgmma.layout import THREADS, Layout
-from gpupool.cuda.plan.conv_wgmma.rules import best_layout, clocks
+from gpupool.cuda.plan.conv_wgmma.rules import best_layout, clocks, with_memory
 from gpupool.cuda.plan.launch import (
     Constants,
     Context,
@@ -22,7 +22,7 @@ from gpupool.cuda.plan.launch import (
     type_name,
     window_constants,
 )
-from gpupool.cuda.plan.rates import LAUNCH_CLOCKS, MEMORY_BYTES_A_CLOCK
+from gpupool.cuda.plan.rates import LAUNCH_CLOCKS
 from gpupool.cuda.plan.steps import C, ConvStep, N, are_plain, uniform_divisor
 from gpupool.cuda.plan.tensor_core_shape import plane_constants, shape_of, simplified
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
@@ -35,7 +35,6 @@ _PACKING_THREADS = 128
 _LARGEST_COUNT = 2**31 - 2**20  # of tiles, positions and units of weights, with room for a last tile's overhang
 _LEAST_FILL = 0.6  # of wgmma's 64 filters; conv_mma is that much slower, but pads to 16
 _LEAST_FOLDED_TERMS = 96  # from which even a few float32 channels repay the stages
-_HALF_PRODUCTS_A_CLOCK = 2048  # of a multiprocessor, at its peak
 
 
 class _Choice(NamedTuple):
@@ -51,12 +50,15 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     context.prefer(filters >= _LEAST_FILL * round_up(filters, 64), "the filters would leave its tiles half empty")
     is_long = how.itemsize == 4 and step.group_channels * step.problem.taps >= _LEAST_FOLDED_TERMS
     context.prefer(step.group_channels >= 8 or is_long, "few channels make too little work to repay its stages")
+    rival_clocks = conv_wide.clocks(step, context.gpu)
     conversion, step = tensor_cores.with_converted_input(step, context)
     step, is_known = simplified(step)
     choice = _choose(step, how, is_known, context) if _can_fuse(step.problem.pool) else None
     if step.problem.pool and not context.forced:
         _weigh_pooling(step, how, choice, context)
     choice = required(choice, "no tile holds the windows")
+    own_clocks = conv_costs.packing(step, how, context.gpu) + with_memory(choice.clocks, step, context.gpu)
+    context.prefer(own_clocks < rival_clocks, "the copy engine would load this layer faster")
     part = slices.sliced(step, choice.slices, context.scratch)
     layout = Layout(part, choice.layout.shape, choice.layout.tile, context.gpu)
     return conversion + _launches(layout, context) + slices.finish(step, part.y)
@@ -93,9 +95,9 @@ def _weigh_pooling(step: ConvStep, how: tensor_cores.Math, fused: _Choice | None
     unfused = _choose(plain, how, is_known, context)
     if unfused is None:
         return
-    least = step.terms * how.parts * how.itemsize / 2 / _HALF_PRODUCTS_A_CLOCK / gpu.multiprocessors
-    convolving = 1.3 * least if conv_wide.takes(plain, gpu) else unfused.clocks
-    pooling = LAUNCH_CLOCKS + (sums.nbytes + step.y.nbytes) / MEMORY_BYTES_A_CLOCK / gpu.multiprocessors
+    least = conv_costs.multiplying(step, how, gpu)
+    convolving = min(conv_wide.clocks(plain, gpu), unfused.clocks)
+    pooling = LAUNCH_CLOCKS + conv_costs.moving(sums.nbytes + step.y.nbytes, gpu)
     in_mma = LAUNCH_CLOCKS + max(least * (2 if how.itemsize == 2 and step.channels_last else 3), unfused.clocks / 2)
     here = fused.clocks if fused else float("inf")
     if convolving + pooling < min(here, in_mma):

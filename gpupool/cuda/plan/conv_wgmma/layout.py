@@ -23,6 +23,7 @@ _MOST_LOADED_WORDS = 80
 # What keeps a compile short.
 _MOST_UNROLLED_PRODUCTS = 64
 _MOST_FOLDED_CHUNKS = 8
+_MOST_UNROLLED_BORDERS = 64
 
 _MOST_STAGES = 8
 _SCRATCH_BYTES = 2 * 640 * UNIT_BYTES  # SCRATCH_UNITS of tile.cuh for each multiplying team
@@ -132,9 +133,13 @@ class Layout:
         self.round_loads = self.runs * self.units // self.share * shape.math.unit * adjacent // self.piece
         self.round_words = self.round_loads * ceil_div(self.piece * shape.math.itemsize, 4)
         self.rounds = ceil_div(self.used, WARPGROUP // self.share * adjacent)
-        taken = self.registers + _BESIDE_LOADS + _FOR_BORDERS * (self.step.problem.border != "zeros")
+        has_border = self.step.border != "zeros"
+        taken = self.registers + _BESIDE_LOADS + _FOR_BORDERS * has_border
         self.spare_words = min(2 * _EVEN_REGISTERS - taken, _MOST_LOADED_WORDS)
-        self.batches = ceil_div(self.rounds, max(self.spare_words // (self.round_words + 1), 1))
+        batch = self.spare_words // (self.round_words + 1 + 2 * has_border)
+        if has_border and self.is_folded:
+            batch = min(batch, _MOST_UNROLLED_BORDERS // (self.chunks * self.round_loads))
+        self.batches = ceil_div(self.rounds, max(batch, 1))
 
     @property
     def store_width(self) -> int:

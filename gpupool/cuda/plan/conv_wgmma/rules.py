@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from gpupool.cuda.plan import conv_costs
 from gpupool.cuda.plan.conv_wgmma.layout import Layout, Tile, phases
 from gpupool.cuda.plan.gpu import CACHE_LINE_BYTES, SECTOR_BYTES, Gpu
 from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK
@@ -68,6 +69,12 @@ def clocks(layout: Layout, tiles: int) -> float:
     l2_rate = _L2_SHARE * L2_BYTES_A_CLOCK * min(layout.gpu.multiprocessors / blocks, 2)
     start = _START_CLOCKS + (layout.weight_bytes if layout.tile.resident else layout.stage_bytes) / l2_rate
     return start + ceil_div(tiles, blocks) * _tile_clocks(layout, l2_rate)
+
+
+def with_memory(working: float, step: ConvStep, gpu: Gpu) -> float:
+    """Adds the device's memory, which costs every tile the same, and which loads through registers hide badly."""
+    streaming = conv_costs.streaming(step, gpu)
+    return max(0.9 * working + 0.4 * streaming, _START_CLOCKS + 1.2 * streaming)
 
 
 def _tile_clocks(layout: Layout, l2_rate: float) -> float:

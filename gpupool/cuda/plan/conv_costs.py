@@ -1,0 +1,36 @@
+"""The clocks of a multiprocessor that a convolution costs, whichever of Hopper's kernels computes it."""
+
+import math
+
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.rates import LAUNCH_CLOCKS, MEMORY_BYTES_A_CLOCK
+from gpupool.cuda.plan.steps import ConvStep
+from gpupool.cuda.plan.tensor_cores import Math
+
+_OPERAND_BYTES_A_CLOCK = 4096  # 2,048 products of 16-bit cells
+
+
+def moving(count: float, gpu: Gpu) -> float:
+    """So many bytes, to or from the device's memory."""
+    return count / (MEMORY_BYTES_A_CLOCK * gpu.multiprocessors)
+
+
+def multiplying(step: ConvStep, how: Math, gpu: Gpu) -> float:
+    """If the tensor cores never waited."""
+    return step.terms * how.parts * how.itemsize / _OPERAND_BYTES_A_CLOCK / gpu.multiprocessors
+
+
+def read_bytes(step: ConvStep) -> float:
+    """Of the input, but for the cells that the windows skip, if those fill whole sectors."""
+    axes = step.problem.axes if step.channels_last else step.problem.axes[:-1]
+    return step.x.nbytes * math.prod(min(axis.kernel / axis.stride, 1) for axis in axes)
+
+
+def streaming(step: ConvStep, gpu: Gpu) -> float:
+    """Each array once."""
+    return moving(read_bytes(step) + step.weight.nbytes + step.y.nbytes, gpu)
+
+
+def packing(step: ConvStep, how: Math, gpu: Gpu) -> float:
+    """A launch that rewrites the weights."""
+    return LAUNCH_CLOCKS + moving((1 + how.parts) * step.weight.nbytes, gpu)

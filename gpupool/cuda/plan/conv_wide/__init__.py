@@ -1,0 +1,143 @@
+"""Plans conv_wide.cu: convolution of many channels, as a matrix product that Hopper's copy engine feeds."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpupool.cuda.plan import conv_costs, copy_engine, slices, tensor_cores
+from gpupool.cuda.plan.conv_wide import inputs, rules, weights
+from gpupool.cuda.plan.conv_wide.layout import Layer, Layout, Tile
+from gpupool.cuda.plan.copy_engine import LARGEST_COUNT
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.launch import (
+    Constants,
+    Context,
+    Declined,
+    Launch,
+    constants,
+    divider,
+    flatten,
+    require,
+    type_name,
+)
+from gpupool.cuda.plan.rates import LAUNCH_CLOCKS
+from gpupool.cuda.plan.steps import C, ConvStep, W
+from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
+from gpupool.problem import ceil_div
+from gpupool.views import View
+
+SOURCE = "conv_wide.cu"
+_PACKING_THREADS = 128
+_FEWEST_FILTERS = 48
+_LEAST_FILL = 0.6  # of a stage's channels
+_COPYING_SHARE = 0.8  # of the memory's rate
+_MOST_COPYING = 3  # times as long as the products take; beyond it conv_mma is faster
+_COPYING_MARGIN = 1.1  # by which a plan must win, if it needs the room for a copy of the input
+_LARGEST_COPY_BYTES = 2**30
+
+
+class _Choice(NamedTuple):
+    clocks: float
+    copying: tuple[Launch, ...]
+    layer: Layer
+    tile: Tile
+
+
+def plan(step: ConvStep, context: Context) -> list[Launch]:
+    _, copying, layer, tile = _choose(step, context)
+    tile = context.tile(tile)
+    part = slices.sliced(layer.step, tile.slices, context.scratch)
+    layout = Layout(replace(layer, step=part), tile, context.gpu)
+    return [*copying, *_launches(layout, context), *slices.finish(layer.step, part.y)]
+
+
+def clocks(step: ConvStep, gpu: Gpu) -> float:
+    """For all of its launches, or infinity if it declines the step."""
+    try:
+        return _choose(step, Context(gpu, lambda shape, dtype, order: View.dense(0, dtype, shape, order))).clocks
+    except Declined:
+        return math.inf
+
+
+def _choose(step: ConvStep, context: Context) -> _Choice:
+    gpu = context.gpu
+    require(gpu.capability == 90, "it needs Hopper's copy engine")
+    require(not step.problem.pool, "it fuses no pool")
+    require(step.border == "zeros", "it pads only with zeros")
+    how = tensor_cores.math_of(step, context)
+    context.prefer(step.group_filters >= _FEWEST_FILTERS, "too few filters would leave its tiles half empty")
+    readable, copying, is_transposed = inputs.readable(step, context)
+    layer = Layer(readable, how, is_transposed)
+    _accept(layer, context)
+    total, tile = rules.best_tile(layer, gpu)
+    if copying:
+        moving = conv_costs.moving(conv_costs.read_bytes(step) + readable.x.nbytes, gpu) / _COPYING_SHARE
+        repays = moving < _MOST_COPYING * conv_costs.multiplying(step, how, gpu)
+        context.prefer(
+            repays and readable.x.nbytes <= _LARGEST_COPY_BYTES, "a channels-last copy of the input would cost too much"
+        )
+        total = _COPYING_MARGIN * (LAUNCH_CLOCKS + moving + total)
+    return _Choice(total, copying, layer, tile)
+
+
+def _accept(layer: Layer, context: Context) -> None:
+    step, held = layer.step, layer.chunks * layer.chunk_cells
+    require(step.groups == 1 or step.group_channels == held, "a stage would hold another group's channels")
+    cells = 4 * max(step.x.shape[C], step.y.shape[C], step.x.shape[W])  # of 16 bits, as the maps count them
+    require(max(layer.positions, cells, *step.x.shape) < LARGEST_COUNT, "its coordinates have 32 bits")
+    layer.input_map(1)
+    context.prefer(step.group_channels >= _LEAST_FILL * held, "too few channels would leave its stages half empty")
+
+
+def _launches(layout: Layout, context: Context) -> list[Launch]:
+    layer, tile, step = layout.layer, layout.tile, layout.layer.step
+    require(layout.tiles < LARGEST_COUNT, "tiles are counted in 32 bits")
+    in_place = weights.in_place(step.weight, tile.filters)
+    weight = in_place or weights.packed(step.weight, layer.math, tile.filters, context)
+    maps = layer.input_map(tile.positions), weight.map, layer.result_map
+    macros = tensor_cores.family_constants(step, layer.math) + _constants(layout, weight)
+    sizes = flatten(
+        (copy_engine.window_words(layer.windows), weight.places, map(divider, (layout.group_tiles, step.groups))),
+        (layer.chunks, step.group_filters, step.y.shape[W], layer.positions, layout.tiles),
+        (step.bias_step, step.y.steps),
+    )
+    summary = (
+        f"Hopper copy engine ({layer.math.name}): {tile.positions} positions x {tile.filters} filters, "
+        f"{layout.stages} stages"
+    )
+    grid, arrays = (min(layout.tiles, context.gpu.multiprocessors),), (step.x, weight.view, step.y, step.bias)
+    launch = Launch(
+        SOURCE, "conv_wide", macros, grid, layout.threads, arrays, sizes, layout.shared_bytes, summary, maps
+    )
+    return [launch] if in_place else [_packing(layer, weight.view, macros), launch]
+
+
+def _constants(layout: Layout, weight: weights.Weights) -> Constants:
+    layer, tile = layout.layer, layout.tile
+    return constants(
+        OUTPUT=type_name(layer.step.y.dtype),
+        TEAMS=tile.teams,
+        POSITION_BLOCKS=tile.position_blocks,
+        TILE_FILTERS=tile.filters,
+        TILE_STEPS=layer.steps,
+        HAS_DEPTH=layer.step.problem.has_depth,
+        INPUT_TRANSPOSED=layer.is_transposed,
+        WEIGHTS_TRANSPOSED=weight.is_transposed,
+        CHANNELS_LAST=layer.step.result_is_channels_last,
+        IS_MAPPED=layer.result_map is not None,
+        STORE_WIDTH=layer.store_width,
+        TEAM_REGISTERS=layout.registers,
+        STAGES=layout.stages,
+        SHARED_BYTES=layout.shared_bytes,
+    )
+
+
+def _packing(layer: Layer, packed: View, macros: Constants) -> Launch:
+    weight = layer.step.weight
+    _, filters, _, planes, rows, columns = weight.shape
+    units = packed.nbytes // UNIT_BYTES // layer.math.parts
+    require(units < LARGEST_COUNT, "weights are counted in 32 bits")
+    dividers = map(divider, (columns, rows, planes, filters, layer.chunks))
+    sizes = flatten(tensor_cores.weight_words(weight), dividers, units)
+    grid, summary = (ceil_div(units, _PACKING_THREADS),), "weights, as the tensor cores read them"
+    return Launch(SOURCE, "conv_wide_pack", macros, grid, _PACKING_THREADS, (weight, packed), sizes, 0, summary)

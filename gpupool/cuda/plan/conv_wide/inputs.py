@@ -1,0 +1,86 @@
+"""The input in a form that the copy engine reads: as it is if it can, and else as a channels-last copy."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpupool.cuda.plan import copy_engine, transform
+from gpupool.cuda.plan.copy_engine import LARGEST_WINDOW_STRIDE, ROW_BYTES
+from gpupool.cuda.plan.gpu import SECTOR_BYTES
+from gpupool.cuda.plan.launch import Context, Launch, round_up
+from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
+from gpupool.cuda.plan.tensor_core_shape import simplified
+from gpupool.dtypes import DType
+from gpupool.problem import Axis
+from gpupool.views import CHANNELS_LAST, Shape, View, memory_order
+
+_CHANNEL = 2  # of a weight's axes, and the first of those that a filter sums over
+_LEAST_FILL = 0.7  # of the panels that cover a plane
+
+
+class Input(NamedTuple):
+    step: ConvStep
+    copying: tuple[Launch, ...] = ()
+    is_transposed: bool = False  # a pointwise layer's, with its one row of positions adjacent
+
+
+def readable(step: ConvStep, context: Context) -> Input:
+    x, dtype = step.x, step.y.dtype
+    is_readable = x.dtype == dtype and copy_engine.is_readable(x)
+    is_thin = step.group_channels * dtype.itemsize < ROW_BYTES // 2
+    leaps = any(axis.stride > LARGEST_WINDOW_STRIDE and axis.out > 1 for axis in step.problem.axes)
+    if not is_readable and (in_place := _as_rows(step)):
+        return in_place
+    if (is_thin or leaps or (step.problem.taps == 1 and not is_readable)) and (patches := _as_patches(step, context)):
+        return patches
+    if is_readable:
+        return Input(step)
+    copy = _pixels(x.shape, dtype, context)
+    return Input(replace(step, x=copy), tuple(transform.plan(x, copy)))
+
+
+def transposed(x: View) -> View:
+    """A row's positions as channels, and its channels as a row."""
+    return x.transpose((N, W, D, H, C))
+
+
+def _as_rows(step: ConvStep) -> Input | None:
+    if not step.is_pointwise or step.x.dtype != step.y.dtype:
+        return None
+    flat, _ = simplified(step)
+    row_bytes = flat.x.shape[W] * flat.x.itemsize
+    is_full = row_bytes >= _LEAST_FILL * round_up(row_bytes, ROW_BYTES)
+    is_readable = flat.x.shape[D:W] == (1, 1) and copy_engine.is_readable(transposed(flat.x))
+    return Input(flat, is_transposed=True) if is_full and is_readable else None
+
+
+def _as_patches(step: ConvStep, context: Context) -> Input | None:
+    """Windows that share no cell, each copied into one pixel in the order of the weight's terms."""
+    x, weight, problem = step.x, step.weight, step.problem
+    order = [axis for axis in memory_order(weight) if axis >= _CHANNEL]
+    term_step = copy_engine.even_step(weight, *reversed(order))
+    are_apart = all(not axis.is_padded and (axis.kernel <= axis.stride or axis.out == 1) for axis in problem.axes)
+    if step.groups > 1 or term_step is None or not are_apart:
+        return None
+    walks = list(zip(x.steps[D:], problem.axes, strict=True))
+    term_steps = x.steps[C], *(along * axis.dilation for along, axis in walks)
+    window_steps = (along * axis.stride for along, axis in walks)
+    windows = replace(
+        x,
+        shape=(x.shape[N], *(weight.shape[axis] for axis in order), *problem.outs),
+        steps=(x.steps[N], *(term_steps[axis - _CHANNEL] for axis in order), *window_steps),
+    )
+    terms = math.prod(weight.shape[_CHANNEL:])
+    patches = _pixels((x.shape[N], terms, *problem.outs), step.y.dtype, context)
+    pointwise = replace(problem, axes=tuple(Axis(out, out) for out in problem.outs))
+    flat = replace(
+        weight, shape=(1, step.group_filters, terms, 1, 1, 1), steps=(0, weight.steps[1], term_step, 0, 0, 0)
+    )
+    copying = transform.plan(windows, patches.reshape(windows.shape))
+    return Input(replace(step, problem=pointwise, x=patches, weight=flat), tuple(copying))
+
+
+def _pixels(shape: Shape, dtype: DType, context: Context) -> View:
+    """A channels-last temporary whose pixels start on sectors."""
+    channels = round_up(shape[C], SECTOR_BYTES // dtype.itemsize)
+    return context.scratch((shape[N], channels, *shape[D:]), dtype, CHANNELS_LAST)[:, : shape[C]]

@@ -1,0 +1,61 @@
+"""Chooses the tile of conv_wide.cu: of those that fit, the one that costs a multiprocessor fewest clocks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpupool.cuda.plan import conv_costs, copy_engine, slices
+from gpupool.cuda.plan.conv_wide import weights
+from gpupool.cuda.plan.conv_wide.layout import Layer, Layout, Tile
+from gpupool.cuda.plan.gpu import SECTOR_BYTES, WARP, Gpu
+from gpupool.cuda.plan.steps import C, W
+
+_WIDTHS = (256, 192, 160, 128, 96, 64)
+_HEIGHTS = ((2, 1), (2, 2), (3, 1), (1, 1))  # teams, and the blocks of each
+_MOST_WAITING_POSITIONS = 128
+_START_CLOCKS = 3000
+_TILE_CLOCKS = 600
+_SENT_BYTES_A_CLOCK = 64
+_STORE_CLOCKS = 3  # for a warp's cells to pass from shared memory through registers
+_UNHIDDEN = 0.1  # the share of the lesser cost that fails to overlap with the greater
+_MANY_WAVES = 8  # from which the last matters too little to compile another tile for
+
+
+def best_tile(layer: Layer, gpu: Gpu) -> tuple[float, Tile]:
+    """With the clocks of all its launches."""
+    return min(_candidates(layer, gpu), key=lambda candidate: candidate[0])
+
+
+def _candidates(layer: Layer, gpu: Gpu) -> Iterator[tuple[float, Tile]]:
+    step, how = layer.step, layer.math
+    streaming = conv_costs.streaming(step, gpu)
+    waits = conv_costs.multiplying(step, how, gpu) < 0.8 * streaming
+    for count in slices.counts(step, layer.chunk_cells):
+        part = replace(layer, step=slices.sliced(step, count))
+        finishing = slices.finishing_clocks(step, count, gpu)
+        for width in _WIDTHS:
+            packing = 0 if weights.in_place(part.step.weight, width) else conv_costs.packing(step, how, gpu)
+            for teams, blocks in _HEIGHTS:
+                layout = Layout(part, Tile(teams, blocks, width, count), gpu)
+                # A layer that waits for the memory over many tiles is better off with more and smaller stages.
+                is_clumsy = layout.tile.positions > _MOST_WAITING_POSITIONS and layout.tiles > 2 * gpu.multiprocessors
+                if layout.fits and not (waits and is_clumsy):
+                    lesser, greater = sorted((_working_clocks(layout), streaming))
+                    yield packing + _START_CLOCKS + greater + _UNHIDDEN * lesser + finishing, layout.tile
+
+
+def _working_clocks(layout: Layout) -> float:
+    """A tile ends with stores that nothing hides."""
+    layer, tile, gpu = layout.layer, layout.tile, layout.gpu
+    stage = copy_engine.stage_clocks(tile.positions, tile.filters * layer.math.parts, layout.tiles, gpu)
+    each = layer.steps * stage + tile.positions * tile.filters * _sending_clocks(layer) + _TILE_CLOCKS
+    waves = layout.tiles / gpu.multiprocessors
+    return (math.ceil(waves) if waves < _MANY_WAVES else waves + 0.5) * each
+
+
+def _sending_clocks(layer: Layer) -> float:
+    """For one result."""
+    y = layer.step.y
+    gap = abs(y.steps[C if layer.step.result_is_channels_last else W]) or 1
+    moving = min(gap * y.itemsize, SECTOR_BYTES) / _SENT_BYTES_A_CLOCK
+    return moving if layer.result_map else moving + _STORE_CLOCKS / (WARP * layer.store_width)

@@ -1,0 +1,60 @@
+"""The weights in a form that the copy engine reads: as they are if it can, and else packed."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpupool.cuda.plan import copy_engine
+from gpupool.cuda.plan.copy_engine import ROW_BYTES, ROW_CELLS
+from gpupool.cuda.plan.launch import Context, TensorMap, required
+from gpupool.cuda.plan.tensor_cores import UNIT_BYTES, Math
+from gpupool.problem import ceil_div
+from gpupool.views import View
+
+_GROUP, _FILTER, _CHANNEL, *_WINDOW = range(6)  # the axes of a weight
+
+
+class Weights(NamedTuple):
+    view: View
+    map: TensorMap
+    places: tuple[int, ...]  # a `WeightPlaces` of tile.cuh
+    is_transposed: bool
+
+
+def in_place(weight: View, filters: int) -> Weights | None:
+    """16-bit weights in place, for tiles of so many filters. An input gradient's have their filters adjacent."""
+    if weight.itemsize != 2:
+        return None
+    as_given = _mapped(weight, _CHANNEL, _FILTER, filters) or _mapped(weight, _CHANNEL, _CHANNEL, filters)
+    return as_given or (None if filters % ROW_CELLS else _mapped(weight, _FILTER, _CHANNEL, ROW_CELLS))
+
+
+def packed(weight: View, how: Math, filters: int, context: Context) -> Weights:
+    """Room for what conv_wide_pack writes."""
+    groups, count, channels, *window = weight.shape
+    cells = ceil_div(channels * how.itemsize, ROW_BYTES) * how.parts * ROW_CELLS
+    room = context.scratch((groups, count, cells, *window), np.dtype("u2"), (_GROUP, _FILTER, *_WINDOW, _CHANNEL))
+    return required(_mapped(room, _CHANNEL, _FILTER, filters), "the weights are beyond the copy engine")
+
+
+def _mapped(weight: View, inner: int, grouped: int, rows: int) -> Weights | None:
+    """A map of the axis `inner`, the taps, and the other axis. The groups must continue the axis `grouped`."""
+    outer = _FILTER + _CHANNEL - inner
+    sizes, steps = list(weight.shape), list(weight.steps)
+    group_step = copy_engine.even_step(weight, grouped, _GROUP)
+    if group_step is None:
+        return None
+    sizes[grouped], steps[grouped] = sizes[grouped] * sizes[_GROUP], group_step
+
+    # Taps may be flipped, or a part of a larger window. They are numbered from the lowest, by their common step.
+    tap_step = math.gcd(*(steps[axis] for axis in _WINDOW)) or 1
+    lowest = weight[tuple(slice(None, None, -1 if axis in _WINDOW and steps[axis] < 0 else 1) for axis in range(6))]
+    first_tap = (weight.offset - lowest.offset) // weight.itemsize // tap_step
+    extents = sizes[inner], weight.extent(*_WINDOW) // tap_step + 1, sizes[outer]
+    strides = copy_engine.byte_strides(extents, (tap_step * weight.itemsize, steps[outer] * weight.itemsize))
+    if steps[inner] != 1 or lowest.alignment < UNIT_BYTES or not strides or max(extents) > copy_engine.LARGEST_COUNT:
+        return None
+    groups = (weight.shape[_FILTER], 0) if grouped == _FILTER else (0, weight.shape[_CHANNEL] // ROW_CELLS)
+    places = first_tap, *(steps[axis] // tap_step for axis in _WINDOW), *groups
+    return Weights(lowest, TensorMap(extents, strides, rows), places, inner == _FILTER)

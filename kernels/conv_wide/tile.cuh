@@ -1,0 +1,55 @@
+// A tile, and its stages in shared memory. A chunk is 128 bytes of channels, which a map counts as 64 cells.
+#pragma once
+#include "common/copy_engine.cuh"
+#include "common/hopper.cuh"
+#include "common/operands.cuh"
+
+using Encoding = Operands<MATH>;
+using Element = Encoding::Element;
+using Sums = float[POSITION_BLOCKS][TILE_FILTERS / 2];
+
+// Where taps and groups lie in the weight's map. A group follows the one before along its filters or its channels.
+struct WeightPlaces {
+  i64 first_tap, plane_taps, row_taps, column_taps;
+  i64 group_filters, group_chunks;
+
+  DEVICE int tap_at(int plane, int row, int column) const {
+    return int(first_tap) + plane * int(plane_taps) + row * int(row_taps) + column * int(column_taps);
+  }
+};
+
+struct Sizes {
+  Windows windows;
+  WeightPlaces weight;
+  Divider group_tiles, groups;
+  i64 chunks, filters;  // of a group
+  i64 width;            // of the result, which has fewer columns than there are windows if INPUT_TRANSPOSED
+  i64 positions, tiles, bias_step;
+  Steps y;
+};
+
+constexpr int TEAM_POSITIONS = 64 * POSITION_BLOCKS, TILE_POSITIONS = TEAMS * TEAM_POSITIONS;
+constexpr int CHUNK_CELLS = ROW_UNITS * Encoding::UNIT_CELLS, PANEL_UNITS = 64 * ROW_UNITS;
+
+// A transposed operand lies in squares of CHUNK_CELLS, which have a row for each channel instead. So a pointwise layer
+// reads a channels-first input in place, and an input gradient the weights.
+struct Stage {
+  uint4 inputs[TILE_POSITIONS][ROW_UNITS], weights[Encoding::PARTS][TILE_FILTERS][ROW_UNITS];
+};
+static_assert(!WEIGHTS_TRANSPOSED || (Encoding::HALVES && TILE_FILTERS % 64 == 0));
+
+struct Shared {
+  Stage stages[STAGES];
+  uint4 outgoing[TEAMS][2][PANEL_UNITS];
+  Ring<STAGES> ring;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES && STAGES >= 2);
+
+struct Tile {
+  int filter, group, position;  // the first of each
+};
+
+DEVICE Tile tile_of(u32 number, const Sizes& sizes) {
+  const int filter = sizes.group_tiles.take(number) * TILE_FILTERS, group = sizes.groups.take(number);
+  return {filter, group, int(number * TILE_POSITIONS)};
+}
