@@ -57,14 +57,14 @@ class Executable:
         self._make_scratch = library.scratch_maker(plan.scratch_bytes) if plan.scratch_bytes else None
 
         buffers = range(len(signatures) + len(plan.new_results) + bool(plan.scratch_bytes))
-        pointers = [[view and (view.buffer, view.offset) for view in launch.arrays] for launch in plan.launches]
-        self._inner = sorted({pointer for launch in pointers for pointer in launch if pointer and pointer[1]})
+        pointers = [list(map(_pointer, launch.arrays)) for launch in plan.launches]
+        self._inner = sorted({pointer for own in pointers for pointer in own if pointer and pointer[1]})
         self._fixed = [0, *(np.void(np.array(launch.sizes, np.int64).tobytes()) for launch in plan.launches)]
         slots = {pointer: slot for slot, pointer in enumerate([*((b, 0) for b in buffers), *self._inner, None])}
-        picks = [operator.itemgetter(*map(slots.get, own), len(slots) + i) for i, own in enumerate(pointers)]
+        picked = [[*(slots[pointer] for pointer in own), len(slots) + i] for i, own in enumerate(pointers)]
         self._launches = [
-            _Bound(kernel, launch.grid, (launch.threads,), pick, launch.shared_bytes)
-            for launch, kernel, pick in zip(plan.launches, _load(plan.launches, device_id), picks, strict=True)
+            _Bound(kernel, launch.grid, (launch.threads,), operator.itemgetter(*own), launch.shared_bytes)
+            for launch, kernel, own in zip(plan.launches, _load(plan.launches, device_id), picked, strict=True)
         ]
 
     def run(self, addresses: list[Any], stream: int | None = None) -> list[Any]:
@@ -99,6 +99,10 @@ class Executable:
             if other != buffer and addresses[other] + last > low and addresses[other] + first < high:
                 return False
         return True
+
+
+def _pointer(view: View | None) -> tuple[int, int] | None:
+    return None if view is None else (view.buffer, view.offset)
 
 
 def _stretch(shape: Shape, strides: tuple[int, ...], dtype: DType) -> tuple[int, int]:

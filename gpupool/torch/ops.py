@@ -151,7 +151,7 @@ def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
 def _pull_back(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 5
-    of_input, of_weight, of_bias, *_ = *ctx.needs_input_grad, False, False
+    of_input, of_weight, of_bias = (*ctx.needs_input_grad, False, False)[:3]
     tensors = grad, *ctx.saved_tensors
     settings = *ctx.settings, of_input, of_weight, *(ctx.bias if of_bias else _NO_BIAS)
     if bridge.is_eager() and not torch.is_grad_enabled() and all(map(bridge.is_plain, tensors)):
