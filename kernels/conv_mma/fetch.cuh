@@ -87,11 +87,11 @@ DEVICE void for_each_piece(Element* stage, const Source& source, const Sizes& si
 struct Margin {
   int before, resume, count;
 
-  DEVICE Margin(int start, int gap, int staged, int size, const Axis& axis) {
+  DEVICE Margin(int start, int gap, int staged, int size, int after) {
     const auto staged_before = [&](int position) { return min(ceil_div(max(position - start, 0), gap), staged); };
     before = staged_before(0);
     resume = staged_before(size);
-    count = before + staged_before(size + int(axis.after)) - resume;
+    count = before + staged_before(size + after) - resume;
   }
 
   DEVICE int at(int index) const { return index < before ? index : index - before + resume; }
@@ -100,8 +100,8 @@ struct Margin {
 // Padding that is not zeros is fetched apart from the rest, because few tiles have any and it does not lie in pieces.
 DEVICE void fetch_border(Element* stage, const Source& source, const Sizes& sizes) {
   constexpr int CELLS = ALONG_ROWS ? 1 : PIECE, PIXEL_PIECES = CHUNK / CELLS;
-  const Margin rows(source.top, ROW_GAP, STAGE_ROWS, sizes.rows(), sizes.height);
-  const Margin columns(source.left, COLUMN_GAP, STAGE_COLUMNS, sizes.columns(), sizes.width);
+  const Margin rows(source.top, ROW_GAP, STAGE_ROWS, sizes.rows(), sizes.bottom);
+  const Margin columns(source.left, COLUMN_GAP, STAGE_COLUMNS, sizes.columns(), sizes.right);
   const auto move = [&](int row, int column, int piece) {
     const int h = border_cell(BORDER, source.top + row * ROW_GAP, sizes.rows()) - source.top;
     const int w = border_cell(BORDER, source.left + column * COLUMN_GAP, sizes.columns()) - source.left;

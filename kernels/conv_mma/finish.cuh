@@ -33,8 +33,8 @@ DEVICE void blank_padding(Cells& cells, const Sizes& sizes, int row, int column)
 
 DEVICE int cells_counted_at(const Sizes& sizes, int row, int column) {
   constexpr bool PADDING = POOL_COUNTS_PADDING;
-  return counted_cells<POOL_H, POOL_STRIDE_H, POOL_TOP, PADDING>(sizes.sum_rows(), sizes.pool_height.after, row) *
-         counted_cells<POOL_W, POOL_STRIDE_W, POOL_LEFT, PADDING>(sizes.sum_columns(), sizes.pool_width.after, column);
+  return counted_cells<POOL_H, POOL_STRIDE_H, POOL_TOP, PADDING>(sizes.sum_rows(), sizes.pool_bottom, row) *
+         counted_cells<POOL_W, POOL_STRIDE_W, POOL_LEFT, PADDING>(sizes.sum_columns(), sizes.pool_right, column);
 }
 
 // What a lane keeps from tile to tile.

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/epilogue.cuh"
 #include "common/operands.cuh"
+#include "common/planes.cuh"
 #include "common/vector.cuh"
 
 using Encoding = Operands<MATH>;
@@ -64,28 +65,13 @@ struct Job {
   }
 };
 
-struct Sizes {
-  Axis depth, height, width, pool_height, pool_width;
-  Steps x, y;
+struct Sizes : Planes {
+  Axis depth;
+  i64 bottom, right, pool_bottom, pool_right;  // padding
   WeightSteps weight;
   i64 bias_step, batch, groups, jobs;
   i64 tiles_x, runs, run_tiles;
   i64 stride_x, stride_runs, stride_depth, stride_images;  // from one run of a block to its next, digit by digit
-
-  DEVICE int rows() const { return known<HEIGHT>(height.size); }
-  DEVICE int columns() const { return known<WIDTH>(width.size); }
-  DEVICE int sum_rows() const { return known<SUM_HEIGHT>(height.out); }
-  DEVICE int sum_columns() const { return known<SUM_WIDTH>(width.out); }
-  DEVICE int result_rows() const { return known<RESULT_HEIGHT>(pool_height.out); }
-  DEVICE int result_columns() const { return known<RESULT_WIDTH>(pool_width.out); }
-  DEVICE int top() const { return known<PAD_TOP>(height.before); }
-
-  DEVICE Steps x_steps() const {
-    return {x.n, known<X_STEP_C, i64>(x.c), HAS_DEPTH ? x.d : 0, known<X_STEP_H, i64>(x.h), X_STEP_W};
-  }
-  DEVICE Steps y_steps() const {
-    return {y.n, known<Y_STEP_C, i64>(y.c), HAS_DEPTH ? y.d : 0, known<Y_STEP_H, i64>(y.h), Y_STEP_W};
-  }
 };
 
 // A block's tile. Blocks take neighbouring runs at the same time, so that halos are found in L2.

@@ -55,22 +55,22 @@ struct Step {
 DEVICE void load_position(Loaded& loaded, const Element* x, const Tile& tile, const Step& step, int index) {
   const Sizes& sizes = tile.sizes;
   const Position at = tile.position(index);
-  const int top = (at.row - POOL_TOP) * STRIDE_H + step.pass * DILATION_H - known<PAD_TOP>(sizes.top);
+  const int top = (at.row - POOL_TOP) * STRIDE_H + step.pass * DILATION_H - sizes.top();
   const int left = (at.x - POOL_LEFT) * STRIDE_W - PAD_LEFT;
   const int front = at.z * STRIDE_D + step.window_plane * DILATION_D - int(sizes.front);
-  const int row = border_cell(BORDER, top, known<HEIGHT>(sizes.height));
+  const int row = border_cell(BORDER, top, sizes.rows());
   const int z = HAS_DEPTH ? border_cell(BORDER, front, int(sizes.depth)) : 0;
   const bool row_is_real = at.in_batch && index < USED && row >= 0 && z >= 0;
-  const i64 channel_step = known<X_STEP_C, i64>(sizes.x.c);
+  const i64 channel_step = sizes.x_steps().c;
   const int first_slot = (step.chunk * UNITS + threadIdx.x % SHARE) * UNIT;
-  x += at.image * sizes.x.n + z * sizes.x.d + row * known<X_STEP_H, i64>(sizes.x.h);
+  x += sizes.x_steps().offset({at.image, 0, z, row, 0});
   x += (tile.group() * CHANNELS + (FOLDED ? 0 : first_slot)) * channel_step;
   UNROLLED_FOR(unit, OWN_UNITS)
     UNROLLED_FOR(piece, PIECES)
       UNROLLED_FOR(run, RUNS) {
         const int further = unit * SHARE * UNIT + piece * PIECE_CHANNELS, slot = first_slot + further;
         const int tap = FOLDED ? slot / CHANNELS : run, channel = FOLDED ? slot % CHANNELS : further;
-        const int column = border_cell(BORDER, left + tap * DILATION_W, known<WIDTH>(sizes.width));
+        const int column = border_cell(BORDER, left + tap * DILATION_W, sizes.columns());
         const bool real = row_is_real && column >= 0 && (SLOTS % (UNITS * UNIT) == 0 || slot < SLOTS);
         loaded[run][unit].load(piece, x + column * i64(X_STEP_W) + channel * channel_step, real);
       }

@@ -47,12 +47,12 @@ struct Results {
     UNROLLED_FOR(down, POOL_H) {
       const int row = first_row + down;
       float cell = Finish::enter(sums[4 * (row * ACROSS + group) + 2 * half + second], bias[half]);
-      const bool is_outside = u32(corner.row + row - POOL_TOP) >= known<SUM_HEIGHT, u32>(sizes.sum_height);
+      const bool is_outside = !is_below(corner.row + row - POOL_TOP, sizes.sum_rows());
       if (POOL_IS_PADDED && is_outside) cell = Finish::Reduce::identity();
       joined = down ? Finish::Reduce::join(joined, cell) : cell;
     }
     const u32 x = corner.x + 8 * group + 2 * (threadIdx.x % 4) + second - POOL_LEFT;
-    return POOL_IS_PADDED && x >= known<SUM_WIDTH, u32>(sizes.sum_width) ? Finish::Reduce::identity() : joined;
+    return POOL_IS_PADDED && !is_below(x, sizes.sum_columns()) ? Finish::Reduce::identity() : joined;
   }
 };
 
@@ -68,9 +68,8 @@ DEVICE Target target_of(const Tile& tile, int team, u32 slot) {
   const u32 window = four / ACROSS * POOL_STRIDE_H * PITCH + four % ACROSS * 8 + slot % 8 / 2 * 2;
   const Position at = tile.position(team * TEAM_STEP + (POOLED ? window : position_of(slot)));
   const u32 row = u32(at.row) / POOL_STRIDE_H, x = u32(at.x) / POOL_STRIDE_W;
-  const bool in_plane =
-      row < known<RESULT_HEIGHT, u32>(sizes.result_height) && x < known<RESULT_WIDTH, u32>(sizes.result_width);
-  return {at.image * sizes.y.n + at.z * sizes.y.d + row * known<Y_STEP_H, i64>(sizes.y.h) + x * i64(Y_STEP_W),
+  const bool in_plane = is_below(row, sizes.result_rows()) && is_below(x, sizes.result_columns());
+  return {sizes.y_steps().offset({at.image, 0, at.z, row, x}),
           at.in_batch && at.column < STRIP && in_plane && (POOLED ? four < FOURS : slot < POSITIONS)};
 }
 
@@ -85,7 +84,7 @@ DEVICE void store_channels_last(const Results& results, Output* y, const Tile& t
   const int thread = threadIdx.x % WARPGROUP, warp = thread / 32, lane = thread % 32;
   const int own = thread % THREADS_A_SLOT * STORE_WIDTH;
   auto* rows = reinterpret_cast<Output(*)[64 + OUTPUT_UNIT]>(scratch);
-  y += (first_filter + own) * known<Y_STEP_C, i64>(tile.sizes.y.c);
+  y += (first_filter + own) * tile.sizes.y_steps().c;
   UNROLLED for (int first = 0; first < RESULT_SLOTS; first += HELD) {
     const int count = min(HELD, RESULT_SLOTS - first);
     UNROLLED_FOR(block, HELD / 16) {
@@ -122,7 +121,7 @@ DEVICE void store_channels_first(const Results& results, Output* y, const Tile& 
   const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   const int own_slot = lane % LANES_A_FILTER * STORE_WIDTH, own_row = lane / LANES_A_FILTER;
   const int filter = first_filter + 16 * warp + own_row;
-  const i64 filter_step = known<Y_STEP_C, i64>(tile.sizes.y.c);
+  const i64 filter_step = tile.sizes.y_steps().c;
   auto* rows = reinterpret_cast<Output(*)[40]>(scratch) + 16 * warp;
   y += filter * filter_step;
   UNROLLED for (int first = 0; first < RESULT_SLOTS; first += 32) {
@@ -156,7 +155,7 @@ DEVICE void load_bias(float (&values)[2], const Element* bias, const Tile& tile,
 DEVICE void store_tile(const Sums& sums, const float (&bias)[2], Output* y, const Tile& tile, int team,
                        uint4* scratch) {
   const Results results = {sums, bias, tile.sizes, tile.position(team * TEAM_STEP)};
-  y += tile.group() * FILTERS * known<Y_STEP_C, i64>(tile.sizes.y.c);
+  y += tile.group() * FILTERS * tile.sizes.y_steps().c;
 #if CHANNELS_LAST
   store_channels_last(results, y, tile, team, first_filter_of(tile, team), scratch);
 #else

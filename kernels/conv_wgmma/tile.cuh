@@ -8,16 +8,14 @@
 #include "common/epilogue.cuh"
 #include "common/hopper.cuh"
 #include "common/operands.cuh"
+#include "common/planes.cuh"
 #include "common/vector.cuh"
 
 using Encoding = Operands<MATH>;
 using Element = Encoding::Element;
 
-struct Sizes {
-  Steps x, y;
-  i64 depth, height, width;  // of the input
-  i64 front, top;            // its padding
-  i64 sum_height, sum_width, result_height, result_width;
+struct Sizes : Planes {
+  i64 depth, front;  // of the input, and its padding
   Divider strips, bands, result_depth;
   i64 batch, tiles, bias_step;
 };

@@ -3,7 +3,15 @@
 import math
 from dataclasses import dataclass, replace
 
-from gpupool.cuda.plan.launch import Constants, constants, known, power_of_two_above, power_of_two_below, require
+from gpupool.cuda.plan.launch import (
+    Constants,
+    constants,
+    flatten,
+    known,
+    power_of_two_above,
+    power_of_two_below,
+    require,
+)
 from gpupool.cuda.plan.size_classes import NOMINAL_SIDE, SHORT_SIDE, SMALL_SIDE, alignment_class
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W, are_plain
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES, Math
@@ -158,10 +166,12 @@ def _nominal_side(size: int) -> int:
     return min(1 << (size.bit_length() - 1) // 2 * 2, _LONG)
 
 
-def plane_constants(step: ConvStep, knows_rows: bool, knows_columns: bool) -> Constants:
+def plane_constants(step: ConvStep, shape: Shape) -> Constants:
     """The sizes and steps within a plane, as far as the kernel may depend on them, and the pool's window."""
     _, height, width = step.problem.axes
     _, pool_height, pool_width = step.pool_axes
+    knows_rows, knows_columns = shape.is_known or height == Axis(), shape.is_known
+    knows_planes = shape.is_known and not step.problem.has_depth
     return constants(
         CHANNELS=step.group_channels,
         FILTERS=step.group_filters,
@@ -175,8 +185,10 @@ def plane_constants(step: ConvStep, knows_rows: bool, knows_columns: bool) -> Co
         SUM_WIDTH=known(width.out, knows_columns),
         RESULT_HEIGHT=known(pool_height.out, knows_rows),
         RESULT_WIDTH=known(pool_width.out, knows_columns),
+        X_STEP_C=known(step.x.steps[C], shape.input_last or knows_planes),
         X_STEP_H=known(step.x.steps[H], knows_rows),
         X_STEP_W=step.x.steps[W],
+        Y_STEP_C=known(step.y.steps[C], shape.output_last or knows_planes),
         Y_STEP_H=known(step.y.steps[H], knows_rows),
         Y_STEP_W=step.y.steps[W],
         POOL_H=pool_height.kernel,
@@ -185,3 +197,10 @@ def plane_constants(step: ConvStep, knows_rows: bool, knows_columns: bool) -> Co
         POOL_TOP=pool_height.before,
         POOL_LEFT=pool_width.before,
     )
+
+
+def plane_words(step: ConvStep) -> tuple[int, ...]:
+    """A `Planes` of planes.cuh."""
+    _, height, width = step.problem.axes
+    sizes = (height.size, width.size, height.before, height.out, width.out, step.problem.result_sizes[1:])
+    return flatten(step.x.steps, step.y.steps, sizes)

@@ -11,15 +11,14 @@ from gpupool.cuda.plan.launch import (
     constants,
     counted,
     flatten,
-    known,
     per_axis,
     require,
     required,
     type_name,
     window_constants,
 )
-from gpupool.cuda.plan.steps import C, ConvStep, N
-from gpupool.cuda.plan.tensor_core_shape import Shape, plane_constants, shape_of, simplified
+from gpupool.cuda.plan.steps import ConvStep, N
+from gpupool.cuda.plan.tensor_core_shape import Shape, plane_constants, plane_words, shape_of, simplified
 from gpupool.dtypes import UINT8
 from gpupool.problem import Axis, ceil_div
 
@@ -61,10 +60,9 @@ def _launches(step: ConvStep, layout: Layout, context: Context) -> list[Launch]:
         launches.append(Launch(SOURCE, "conv_mma_pack", macros, grid, FRAGMENT_WORDS, arrays, weight_steps, 0, summary))
     walkers, walk = _walk(step, layout)
     sizes = flatten(
-        step.problem.axes,
-        step.pool_axes[1:],
-        step.x.steps,
-        step.y.steps,
+        plane_words(step),
+        step.problem.axes[0],
+        (axis.after for axis in (*step.problem.axes[1:], *step.pool_axes[1:])),
         weight_steps,
         step.bias_step,
         step.x.shape[N],
@@ -115,16 +113,13 @@ def _runs(pool: Axis, tile_rows: int, strips: int, walkers: int) -> tuple[int, i
 
 def _problem_constants(step: ConvStep, shape: Shape) -> Constants:
     depth, height, width = step.problem.axes
-    knows_planes = shape.is_known and depth.size == 1
     return (
         *per_axis((constants(KERNEL=depth.kernel), window_constants(height), window_constants(width))),
-        *plane_constants(step, knows_rows=shape.is_known or height == Axis(), knows_columns=shape.is_known),
+        *plane_constants(step, shape),
         *constants(
             INPUT=type_name(step.x.dtype),
             IS_GROUPED=step.groups > 1,
             POOL_STRIDE_W=shape.columns.pool_stride,
-            X_STEP_C=known(step.x.steps[C], shape.input_last or knows_planes),
-            Y_STEP_C=known(step.y.steps[C], shape.output_last or knows_planes),
         ),
     )
 

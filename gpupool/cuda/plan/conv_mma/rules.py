@@ -9,7 +9,7 @@ from dataclasses import replace
 from gpupool.cuda.plan.conv_mma.layout import Layout, Tile
 from gpupool.cuda.plan.gpu import SCHEDULERS, SECTOR_BYTES, Gpu
 from gpupool.cuda.plan.launch import round_up
-from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK, MEMORY_BYTES_A_CLOCK, MEMORY_LATENCY
+from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK, MEMORY_BYTES_A_CLOCK, MEMORY_LATENCY, overlapped
 from gpupool.cuda.plan.tensor_core_shape import Shape
 from gpupool.cuda.plan.tensor_cores import EXACT, F64, TF32
 from gpupool.problem import ceil_div
@@ -146,7 +146,7 @@ def clocks(layout: Layout) -> float:
         tiles * _traffic(layout) / L2_BYTES_A_CLOCK,
         tiles / blocks * layout.jobs * MEMORY_LATENCY,
     )
-    return max(costs) + _UNHIDDEN * (sum(costs) - max(costs))
+    return overlapped(costs, _UNHIDDEN)
 
 
 def _tile_count(layout: Layout) -> float:

@@ -23,8 +23,8 @@ from gpupool.cuda.plan.launch import (
     window_constants,
 )
 from gpupool.cuda.plan.rates import LAUNCH_CLOCKS
-from gpupool.cuda.plan.steps import C, ConvStep, N, are_plain, uniform_divisor
-from gpupool.cuda.plan.tensor_core_shape import plane_constants, shape_of, simplified
+from gpupool.cuda.plan.steps import ConvStep, N, are_plain, uniform_divisor
+from gpupool.cuda.plan.tensor_core_shape import Shape, plane_constants, plane_words, shape_of, simplified
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
 from gpupool.dtypes import UINT8
 from gpupool.problem import Pooling, ceil_div
@@ -112,7 +112,7 @@ def _tiles(layout: Layout) -> int:
 
 def _launches(layout: Layout, context: Context) -> list[Launch]:
     step, tiles = layout.step, _tiles(layout)
-    depth, height, width = step.problem.axes
+    depth = step.problem.axes[0]
     result_depth, result_height, result_width = step.problem.result_sizes
     strips, bands = layout.cuts(result_height, result_width)
     weight_units = layout.filter_tiles * layout.weight_bytes // UNIT_BYTES
@@ -120,13 +120,13 @@ def _launches(layout: Layout, context: Context) -> list[Launch]:
     require(max(tiles, positions, weight_units) < _LARGEST_COUNT, "tiles and positions are counted in 32 bits")
     macros = (
         *tensor_cores.family_constants(step, layout.shape.math),
-        *_problem_constants(step, layout.shape.is_known),
+        *_problem_constants(step, layout.shape),
         *_tile_constants(layout),
         *constants(STRIPS=known(strips, layout.shape.is_known)),
     )
     sizes = flatten(
-        (step.x.steps, step.y.steps, step.problem.sizes, depth.before, height.before),
-        (height.out, width.out, result_height, result_width, map(divider, (strips, bands, result_depth))),
+        (plane_words(step), depth.size, depth.before),
+        map(divider, (strips, bands, result_depth)),
         (step.x.shape[N], tiles, step.bias_step),
     )
     packed = context.scratch((weight_units * UNIT_BYTES,), UINT8)
@@ -142,17 +142,14 @@ def _launches(layout: Layout, context: Context) -> list[Launch]:
     ]
 
 
-def _problem_constants(step: ConvStep, is_known: bool) -> Constants:
-    knows_channel_steps = step.channels_last or (is_known and not step.problem.has_depth)
+def _problem_constants(step: ConvStep, shape: Shape) -> Constants:
     return (
         *per_axis(map(window_constants, step.problem.axes)),
-        *plane_constants(step, knows_rows=is_known, knows_columns=is_known),
+        *plane_constants(step, shape),
         *constants(
             OUTPUT=type_name(step.y.dtype),
             GROUPS=step.groups,
             RESULT_DEPTH=known(1, not step.problem.has_depth),
-            X_STEP_C=known(step.x.steps[C], knows_channel_steps),
-            Y_STEP_C=known(step.y.steps[C], knows_channel_steps),
         ),
     )
 

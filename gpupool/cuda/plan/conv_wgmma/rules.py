@@ -8,7 +8,7 @@ from typing import Any
 from gpupool.cuda.plan import conv_costs
 from gpupool.cuda.plan.conv_wgmma.layout import Layout, Tile, phases
 from gpupool.cuda.plan.gpu import CACHE_LINE_BYTES, SECTOR_BYTES, Gpu
-from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK
+from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK, overlapped
 from gpupool.cuda.plan.steps import ConvStep
 from gpupool.cuda.plan.tensor_core_shape import Shape
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
@@ -104,7 +104,7 @@ def _tile_clocks(layout: Layout, l2_rate: float) -> float:
     waits_ready = layout.batches == 1 and layout.stage_taps == 1
     spare_stages = layout.stages - (1 if layout.flushes else 2) + waits_ready
     starved = (1.5, 1.15, 1.03, 1)[min(spare_stages, 3)]
-    return (max(costs) + _UNHIDDEN * (sum(costs) - max(costs)) + store_lines / 2) * starved
+    return (overlapped(costs, _UNHIDDEN) + store_lines / 2) * starved
 
 
 def _traffic(layout: Layout, loaded: float, stored: float) -> tuple[float, float, float, float]:
