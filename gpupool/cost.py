@@ -7,33 +7,41 @@ import math
 
 from gpupool import dtypes, slabs
 from gpupool.chunks import Job
-from gpupool.problem import Convolution, pooling_of
+from gpupool.problem import Convolution, Pooling, pooling_of
+from gpupool.reference.halves import is_half
 
 # Importing CuPy, starting a context and a first compile take a second or more, once. A call bears a hundredth of one.
 START_SECONDS = 0.01
 
 _COPIED_BYTES_A_SECOND = 12e9
 _GPU_TERMS_A_SECOND = 2e12
-_NUMPY_MOVED_BYTES_A_SECOND = 8e9
-_NUMPY_PRODUCT_BYTES_A_SECOND = 1.2e11  # 30 G products a second in float32
+_NUMPY_MOVED_BYTES_A_SECOND = 16e9
+_NUMPY_PRODUCT_BYTES_A_SECOND = 2e11  # 50 G products a second in float32
 _BYTES_OF_A_STEP = 4  # what a strided loop costs for each cell, however narrow
-_SLOW_POOLING = 4  # with indices, omitted cells or 16-bit floats
+_BYTES_OF_A_CONVERSION = 8  # of a 16-bit float
+_SLOW_POOLING = 3  # with indices, or summing around omitted cells
 
 
 def numpy_seconds(job: Job, source: dtypes.DType) -> float:
     problem, result = job.operation.problem, job.operation.dtype
     cells, moved, products = math.prod(job.input_shape), 0.0, 0
+    width = dtypes.accumulator(source, result).itemsize
+    if isinstance(problem, Pooling) and problem.selects:
+        width = result.itemsize
+    elif is_half(source):
+        moved = (cells + math.prod(job.result_shape)) * _BYTES_OF_A_CONVERSION
     if isinstance(problem, Convolution):
-        width = dtypes.accumulator(source, result).itemsize
-        products = _products(job, problem) * width * (3 if problem.interpolate else 1)
+        products = _products(job, problem) * width * (2 if problem.interpolate else 1)
+        # Of a square filter, only the taps of one side are gathered, or summed after the product.
+        gathered = products / job.group_results / math.sqrt(problem.taps)
+        moved += gathered + cells * 2 * (width + _BYTES_OF_A_STEP)
         cells = math.prod((*job.result_shape[:2], *problem.unpooled_sizes))
-        moved = products / job.group_results + (2 if problem.activation else 1) * cells * width
+        moved += (3 if problem.activation else 2) * cells * width
     if pooling := pooling_of(problem):
-        width = result.itemsize if pooling.selects else dtypes.accumulator(source, result).itemsize
-        passes = 1 + sum(math.log2(max(axis.span / axis.stride, 1)) for axis in pooling.axes) / 2
-        if job.operation.return_indices or pooling.omit or (dtypes.is_float(result) and result.itemsize == 2):
+        passes = 1.5 + sum(math.log2(max(axis.span / axis.stride, 1)) for axis in pooling.axes)
+        if job.operation.return_indices or (pooling.omit and not pooling.selects):
             passes *= _SLOW_POOLING
-        moved += passes * cells * (width + _BYTES_OF_A_STEP)
+        moved += cells * (passes * width + _BYTES_OF_A_STEP)
     return moved / _NUMPY_MOVED_BYTES_A_SECOND + products / _NUMPY_PRODUCT_BYTES_A_SECOND
 
 

@@ -1,5 +1,6 @@
 """Cuts a result into blocks whose temporaries stay in the processor's cache."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -16,8 +17,12 @@ np.empty(8 * BYTES, np.uint8)
 
 def boxes(extents: Sequence[int], sides: Sequence[int]) -> Iterator[tuple[slice, ...]]:
     """Boxes of at most `sides` that cover `extents`."""
-    along = ([slice(run.start, run.stop) for run in runs(*pair)] for pair in zip(extents, sides, strict=True))
-    return itertools.product(*along)
+    return itertools.product(*map(_slices, extents, sides))
+
+
+@functools.lru_cache(256)
+def _slices(extent: int, side: int) -> list[slice]:
+    return [slice(run.start, run.stop) for run in runs(extent, side)]
 
 
 def shrink(

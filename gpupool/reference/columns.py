@@ -13,7 +13,7 @@ from gpupool import dtypes
 from gpupool.problem import Axis
 from gpupool.reference import borders, loops
 from gpupool.reference.lowering import Lowering, Taps, is_sparse
-from gpupool.views import Order, Shape, dense_steps
+from gpupool.views import Order, Shape, dense_steps, window
 
 GROUP, CHANNEL, SAMPLE, LAYER, ROW, COLUMN, LAYER_TAP, ROW_TAP, COLUMN_TAP = range(9)
 _WINDOW_AXES: Order = (SAMPLE, LAYER, ROW, COLUMN)
@@ -47,7 +47,7 @@ class Patch:
         if geometry.is_sparse:
             cells = borders.gather(x, list(map(_positions, starts, geometry.along)), border)
         elif all(run.start >= 0 and run.stop <= size for run, size in zip(box, x.shape[3:], strict=True)):
-            cells = x[(..., *[slice(run.start, run.stop) for run in box])]
+            cells = window(x, box)
         else:
             cells = loops.empty((*x.shape[:3], *map(len, box)), dtype, geometry.order)
             borders.copy_box(x, box, border, cells)
@@ -63,7 +63,7 @@ class Patch:
 def _geometry(lowering: Lowering, planes: Shape, counts: Shape) -> _Geometry:
     along, order = lowering.gathered(counts), _patch_order(lowering)
     sparse = is_sparse(along)
-    packed = [Taps(axis.count, axis.taps, axis.taps, 1) for axis in along] if sparse else along
+    packed = [Taps(axis.places, axis.taps, axis.taps, 1) for axis in along] if sparse else along
     cell_steps = dense_steps((*planes, *(axis.reach for axis in packed)), order)
     places, taps, strides, dilations = zip(*packed, strict=True)
     window_steps, tap_steps = (map(operator.mul, cell_steps[3:], factors) for factors in (strides, dilations))
@@ -100,4 +100,4 @@ def _patch_order(lowering: Lowering) -> Order:
 
 
 def _positions(start: int, along: Taps) -> NDArray[np.int64]:
-    return np.add.outer(np.arange(along.count) * along.stride, np.arange(along.taps) * along.dilation).ravel() + start
+    return np.add.outer(np.arange(along.places) * along.stride, np.arange(along.taps) * along.dilation).ravel() + start

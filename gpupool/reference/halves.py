@@ -50,7 +50,7 @@ def narrowed(singles: NDArray[Any], dtype: dtypes.DType) -> NDArray[Any]:
 
 
 def _bfloat16_bits(bits: NDArray[Any]) -> NDArray[np.uint16]:
-    rounded = bits >> 16
+    rounded: NDArray[Any] = bits >> 16
     rounded &= 1
     rounded += 0x7FFF
     rounded += bits
@@ -67,9 +67,9 @@ def _float16_bits(bits: NDArray[Any], magnitudes: NDArray[Any]) -> NDArray[np.ui
     powers -= _LEAST_NORMAL_FLOAT16 + (_DROPPED_BITS << _FRACTION_BITS)
     powers >>= _DROPPED_BITS
     powers += magnitudes.view(np.uint32)
-    rounded = powers.astype(np.uint16)
+    rounded: NDArray[np.uint16] = powers.astype(np.uint16)
     rounded |= np.signbit(bits.view(np.float32)) * np.uint16(0x8000)
-    return rounded  # type: ignore[no-any-return]
+    return rounded
 
 
 def to_keys(halves: NDArray[Any], nan_is_largest: bool) -> NDArray[Any]:
@@ -84,7 +84,7 @@ def from_keys(keys: NDArray[Any], dtype: dtypes.DType, nan_is_largest: bool) -> 
 
 
 def _mirror_negatives(bits: NDArray[Any]) -> NDArray[Any]:
-    mirrored = bits >> 15
+    mirrored: NDArray[Any] = bits >> 15
     mirrored &= 0x7FFF
     mirrored ^= bits
     return mirrored

@@ -10,7 +10,7 @@ from gpupool import dtypes
 from gpupool.reference import halves
 from gpupool.views import Order, inverse, memory_order
 
-FEW_CELLS = 2048  # arranging a step on fewer takes longer than the step
+FEW_CELLS = 8192  # arranging a step on fewer takes longer than the step
 _SHORT_AXIS = 5
 _LONG_AXIS = 24
 _SHORT_RUN_BYTES = 512

@@ -21,6 +21,7 @@ _SMALL_PRODUCT = 10**6  # multiplications, up to which OpenBLAS on AVX-512 does 
 _LONG_ROW = 256
 _SHORT_ROW = 64
 _POSITIONS_OF_A_BLOCK = 2**15  # that repay its steps in Python, with few channels
+_MOST_OVERDRAFT = 4  # times a block's bytes, for the sides that a large filter needs to be efficient
 _CACHE_LINE = 64
 _LEAST_SCATTERED_FILTERS = 8
 _MOST_IDLE_CELLS = 16  # for each that a tap reads, before the box around the taps is no longer copied whole
@@ -57,16 +58,16 @@ class Task(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """What is gathered along one axis: `taps` cells, `dilation` apart, at each of `count` places `stride` apart."""
+    """What is gathered along one axis: `taps` cells, `dilation` apart, at `places` that are `stride` apart."""
 
-    count: int
+    places: int
     taps: int
     stride: int
     dilation: int
 
     @property
     def reach(self) -> int:
-        return (self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+        return (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
 class Lowering(NamedTuple):
@@ -93,12 +94,12 @@ class Lowering(NamedTuple):
         )
         if self.by_rows:
             rows = Taps(rows.reach, 1, 1, 1)
-        return layers, rows, Taps(columns.count + (self.bands - 1) * self.shift, self.row_taps, *columns[2:])
+        return layers, rows, Taps(columns.places + (self.bands - 1) * self.shift, self.row_taps, *columns[2:])
 
 
 def is_sparse(gathered: Sequence[Taps]) -> bool:
     """Whether the taps are so far apart that the box around them may not even fit in memory."""
-    read = math.prod([along.count * along.taps for along in gathered])
+    read = math.prod([along.places * along.taps for along in gathered])
     return math.prod([along.reach for along in gathered]) > _MOST_IDLE_CELLS * read
 
 
@@ -146,10 +147,10 @@ class _Sizes(NamedTuple):
 def _sizes(task: Task, lowering: Lowering, sides: Sequence[int]) -> _Sizes:
     layers, _, columns = along = lowering.gathered(sides[2:])
     planes = sides[1] * task.channels
-    gathered = planes * math.prod(axis.count * axis.taps for axis in along)
+    gathered = planes * math.prod(axis.places * axis.taps for axis in along)
     patch = gathered if is_sparse(along) else planes * math.prod(axis.reach for axis in along)
     products = sides[3] if lowering.by_rows else 1
-    positions = sides[1] * layers.count * sides[3] * columns.count // products
+    positions = sides[1] * layers.places * sides[3] * columns.places // products
     terms = task.channels * layers.taps * task.axes[1].kernel * columns.taps
     is_in_order = lowering.reads_by_rows == lowering.by_rows
     is_patch = is_in_order and gathered == patch and all(axis.taps == 1 for axis in along)
@@ -157,11 +158,11 @@ def _sizes(task: Task, lowering: Lowering, sides: Sequence[int]) -> _Sizes:
 
 
 def _sides(task: Task, lowering: Lowering, block_bytes: int) -> list[int]:
-    def fits(sides: list[int]) -> bool:
+    def fits(sides: list[int], most_bytes: int = block_bytes) -> bool:
         sizes = _sizes(task, lowering, sides)
         cells = sizes.patch + sizes.gathered + sizes.products * sizes.positions * sizes.rows
         is_least = math.prod(sides) <= min(4 * task.filters, _EFFICIENT_POSITIONS)
-        return is_least or sides[0] * cells * task.itemsize <= block_bytes
+        return is_least or sides[0] * cells * task.itemsize <= most_bytes
 
     rows = task.axes[1]
     least = [1, 1, 1, 1, 4 * (lowering.bands - 1) * lowering.shift or 1]
@@ -170,7 +171,8 @@ def _sides(task: Task, lowering: Lowering, block_bytes: int) -> list[int]:
     if lowering.by_rows:
         lines = ceil_div(_LONG_ROW, task.extents[4])
         least[1:4] = ceil_div(lines, task.extents[2]), lines, 4 * ceil_div(rows.kernel - rows.stride, rows.stride)
-    return shrink(_for_small_products(task, lowering), range(5), fits, least)
+    efficient = shrink(_for_small_products(task, lowering), range(5), fits, least)
+    return shrink(efficient, range(5), lambda sides: fits(sides, _MOST_OVERDRAFT * block_bytes))
 
 
 def _for_small_products(task: Task, lowering: Lowering) -> Sequence[int]:
@@ -196,12 +198,12 @@ def _nanoseconds(task: Task, lowering: Lowering, sides: Sequence[int]) -> float:
         moving = copied(sizes.patch, task.channels * (row.reach if is_one_run else 1), not task.input_is_last)
         moving += copied(sizes.gathered, task.channels * (row.taps if row.dilation == 1 else 1))
     else:
-        moving = copied(sizes.patch, row.reach, task.input_is_last) + copied(sizes.gathered, row.count, row.stride > 1)
+        moving = copied(sizes.patch, row.reach, task.input_is_last) + copied(sizes.gathered, row.places, row.stride > 1)
     if lowering.bands > 1:
         moving += sizes.products * (task.filters * _CALL + sizes.rows * sizes.positions * _COPIED_CELL * width)
     if lowering.bands > 1 and task.has_filters_last:
         moving += copied(results, max(task.filters, _CACHE_LINE // 4), is_strided=True)
-    elif (lowering.bands > 1 or lowering.by_rows) and sizes.positions > row.count:
+    elif (lowering.bands > 1 or lowering.by_rows) and sizes.positions > row.places:
         moving += copied(results, task.filters if task.has_filters_last else sides[4])
     weights = sizes.rows * sizes.terms
     if sizes.rows == 1:

@@ -38,7 +38,7 @@ def _scatter(problem: Pooling, shares: NDArray[Any], indices: NDArray[Any], targ
     sums[...] = 0
     shape = sums.transpose(inverse(order)).shape
     sample_step, channel_step, _, _, cell_step = dense_steps(shape, order)
-    samples, channels = np.indices(shape[:2], sparse=True)
+    samples, channels = np.arange(shape[0])[:, None], np.arange(shape[1])
     places = _flat(problem, indices, order) * cell_step if indices.itemsize == 1 else indices * cell_step
     planes = (samples * sample_step + channels * channel_step)[..., None, None, None]
     loops.update(operator.iadd, places, planes.transpose(order))
