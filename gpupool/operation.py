@@ -15,6 +15,7 @@ from gpupool.views import Array, Order, Shape, broadcast, memory_order
 
 # In a wide hole only a filter's far tail is left, and in float32 its products with faint cells would underflow to 0.
 _TINY_WEIGHT = 1e-12
+_HUGE_WEIGHT = 1e28  # of which a window's sum might leave the range of a fast float32 division
 
 
 class Spec(NamedTuple):
@@ -44,7 +45,7 @@ class Operation:
         assert isinstance(self.problem, Convolution)
         if (weight < 0).any():
             raise ValueError('nan_policy="interpolate" takes a weighted mean, so weight cannot hold negative values')
-        if not ((weight > 0) & (weight < np.float32(_TINY_WEIGHT))).any():
+        if not ((weight > 0) & (weight < np.float32(_TINY_WEIGHT)) | (weight > np.float32(_HUGE_WEIGHT))).any():
             return self
         return replace(self, problem=replace(self.problem, in_float64=True))
 

@@ -9,7 +9,7 @@ struct Sizes {
   i64 channels_last, results, slices, bias_step;
 };
 
-extern "C" __global__ void conv_finish(const f32* __restrict__ sums, const OUTPUT* __restrict__ bias,
+extern "C" __global__ void conv_finish(const VALUE* __restrict__ sums, const OUTPUT* __restrict__ bias,
                                        OUTPUT* __restrict__ y, Sizes sizes) {
   u32 rest = blockIdx.x * blockDim.x + threadIdx.x;
   if (rest >= sizes.results) return;
@@ -17,12 +17,12 @@ extern "C" __global__ void conv_finish(const f32* __restrict__ sums, const OUTPU
   const u32 column = sizes.width.take(rest), row = sizes.height.take(rest), plane = sizes.depth.take(rest);
   const u32 filter = sizes.channels_last ? inner_filter : sizes.filters.take(rest);
   const Place at = {rest, filter, plane, row, column};
-  const float own_bias = HAS_BIAS ? convert<f32>(bias[at.c * sizes.bias_step]) : 0;
+  const VALUE own_bias = HAS_BIAS ? convert<VALUE>(bias[at.c * sizes.bias_step]) : 0;
   sums += sizes.sums.offset(at);
   const i64 slice_step = sizes.filters.value * sizes.sums.c;
-  float total = 0;
+  VALUE total = 0;
 #pragma unroll 4
   for (int slice = 0; slice < int(sizes.slices); ++slice) total += sums[slice * slice_step];
-  using Finish = Epilogue<f32, OUTPUT, HAS_BIAS, ACTIVATION, POOL_KIND>;
+  using Finish = Epilogue<VALUE, OUTPUT, HAS_BIAS, ACTIVATION, POOL_KIND>;
   y[sizes.y.offset(at)] = convert<OUTPUT>(Finish::activated(total, own_bias));
 }

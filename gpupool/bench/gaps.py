@@ -19,7 +19,6 @@ SMALLEST_FLOOR_US = 5
 IDLE_SHARE = 0.25
 # Launches that only touch arrays this much smaller than the input, such as weight packing, need not fill it.
 MINOR_SHARE = 0.25
-ALLOWED_STACK_BYTES = 32
 
 
 class Gap(NamedTuple):
@@ -54,7 +53,11 @@ def _gaps_of(workload: Workload, launch: Launch, declined: str, spills: bool) ->
     kernel = Path(launch.source).stem
     if kernel.endswith("general"):
         yield Gap(workload, "general kernel", kernel, declined)
-    if spills and (stack := _stack_bytes(launch.source, launch.constants).get(launch.entry, 0)) > ALLOWED_STACK_BYTES:
+    if (
+        spills
+        and (stack := _stack_bytes(launch.source, launch.constants).get(launch.entry, 0))
+        > compiler.HARMLESS_STACK_BYTES
+    ):
         yield Gap(workload, "spills", kernel, detail=f"keeps {stack} bytes a thread on the stack")
 
 

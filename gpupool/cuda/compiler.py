@@ -26,6 +26,9 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
+HARMLESS_STACK_BYTES = 32
+_RESIDENT_BLOCKS = "RESIDENT_BLOCKS"
+_USAGE = re.compile(r"(?P<stack>\d+) bytes stack frame.*?Used (?P<registers>\d+) registers", re.DOTALL)
 _private_folder_lock = threading.Lock()
 
 
@@ -108,12 +111,20 @@ def included_headers(text: str, read: Callable[[str], str] = read_kernel_file) -
 def build(source: str, constants: Constants, target: str) -> tuple[bytes, str]:
     """Compile for a target such as `"sm_90a"`, past the cache. Returns the cubin and ptxas's report on it.
 
+    A constant `RESIDENT_BLOCKS` is only a wish. It caps the registers, so it is lowered until they do not spill.
+
     >>> cubin, report = build("common/basics.cuh", (), "sm_80")
     >>> cubin[1:4]
     b'ELF'
     """
     unit = translation_unit(source, constants)
-    return _compile(source, unit, included_headers(unit), _options(target))
+    cubin, report = _compile(source, unit, included_headers(unit), _options(target))
+    blocks, usage = int(dict(constants).get(_RESIDENT_BLOCKS, 1)), _USAGE.search(report)
+    if blocks == 1 or not usage or int(usage["stack"]) <= HARMLESS_STACK_BYTES:
+        return cubin, report
+    registers = int(usage["registers"])
+    fewer = max(blocks * registers // (registers + int(usage["stack"]) // 4), 1)
+    return build(source, tuple((dict(constants) | {_RESIDENT_BLOCKS: fewer}).items()), target)
 
 
 def cubin_path(source: str, constants: Constants, target: str) -> Path:
@@ -131,7 +142,7 @@ def cubin_path(source: str, constants: Constants, target: str) -> Path:
     for folder in _folders_in_use():
         if _is_sound(folder / name):
             return folder / name
-    cubin, _ = _compile(source, unit, headers, options)
+    cubin, _ = build(source, constants, target)
     try:
         return _store(cache_folder() / name, cubin)
     except OSError:

@@ -58,7 +58,9 @@ DEVICE int counted_cells(int size, int after, int window) {
 }
 
 // The sum over a window's valid cells, scaled up to the whole filter's weight. No valid weight gives 0 / 0, NaN.
+// Weights that the fast division could not take are summed in float64.
 template <class Value>
 DEVICE Value interpolated(Value sum, Value valid_weight, Value total_weight) {
+  if constexpr (is_same<Value, f32>) return __fdividef(sum, valid_weight) * total_weight;
   return sum / valid_weight * total_weight;
 }

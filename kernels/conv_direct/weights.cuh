@@ -45,14 +45,14 @@ DEVICE Term term_of(u32 index) {
 
 // One term's weights for each of a lane's outputs.
 struct LaneWeights {
-  OUTPUT of_output[TILE_OUTPUTS];
+  WEIGHT of_output[TILE_OUTPUTS];
 };
 
 // Filters past the last are zeros, and their sums are dropped.
-DEVICE LaneWeights read_weights(const OUTPUT* weight, Corner block, Term term, u32 lane) {
+DEVICE LaneWeights read_weights(const WEIGHT* weight, Corner block, Term term, u32 lane) {
   const int group = block.group + lane_group(lane), filter = block.filter + lane_filter(lane);
-  const OUTPUT* tap = weight + term.weight_offset();
-  const OUTPUT* first = tap + (group * Index(WEIGHT_STEP_GROUP) + filter * Index(WEIGHT_STEP_FILTER));
+  const WEIGHT* tap = weight + term.weight_offset();
+  const WEIGHT* first = tap + (group * Index(WEIGHT_STEP_GROUP) + filter * Index(WEIGHT_STEP_FILTER));
   LaneWeights read = {};
   UNROLLED_FOR(output, TILE_OUTPUTS) {
     const i64 offset = output / TILE_FILTERS * i64(WEIGHT_STEP_GROUP) + output % TILE_FILTERS * i64(WEIGHT_STEP_FILTER);
@@ -75,7 +75,7 @@ DEVICE void write_weights(WeightVector* weights, Term term, u32 lane, const Lane
 }
 
 // Neighbouring threads read neighbouring weights: a gather across filters would cost a cache line a thread.
-DEVICE void stage_weights(WeightVector* weights, const OUTPUT* weight, Corner block, Term pass) {
+DEVICE void stage_weights(WeightVector* weights, const WEIGHT* weight, Corner block, Term pass) {
   constexpr bool LANES_INSIDE = is_inside_window(GROUP_FILTERS > 1 ? WEIGHT_STEP_FILTER : WEIGHT_STEP_GROUP);
   constexpr int INNER = LANES_INSIDE ? LANES : PASS_TERMS, OUTER = LANES_INSIDE ? PASS_TERMS : LANES;
   constexpr int BATCH = ceil_div(16, TILE_OUTPUTS);

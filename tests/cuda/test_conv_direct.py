@@ -117,6 +117,21 @@ def test_a_sum_of_4608_terms_is_accurate(gpu, scale):
     gpu.check(gp.conv2d, x * np.float32(scale), weight, kernel=KERNEL)
 
 
+@pytest.mark.parametrize(("dtype", "last"), [("f2", True), ("f8", False)])
+def test_few_long_sums_come_in_slices(gpu, dtype, last):
+    args = operands((1, 192, 7, 7), (2, 192, 5, 5), dtype, last)
+    with forcing(KERNEL):
+        assert plans(gp.conv2d, *args, gpu=SMALL_H100, layout="NCHW")[0].launches[-1].source == "conv_finish.cu"
+    gpu.check(gp.conv2d, *args, activation="silu", layout="NCHW", kernel=KERNEL)
+
+
+@pytest.mark.parametrize("scale", [1, 3e37])
+def test_interpolation_takes_weights_of_any_size(gpu, scale):
+    x, weight, _ = operands((1, 1, 8, 8), (1, 1, 3, 3))
+    x[0, 0, 2, 2] = np.nan
+    gpu.check(gp.conv2d, x / 1000, np.full_like(weight, scale), nan_policy="interpolate", kernel=KERNEL)
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_one_filter_serves_every_channel(gpu, last):
     x, weight, _ = operands((2, 12, 9, 8), (1, 1, 3, 3), last=last)

@@ -1,20 +1,23 @@
 """The choices of the CUDA-core convolution's planner, at full size and with no compile."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from gpupool.cuda.compiler import HARMLESS_STACK_BYTES
 from gpupool.cuda.plan import conv_direct
 from gpupool.cuda.plan.gpu import EXAMPLES, H100, T4
 from gpupool.cuda.plan.launch import Context, Declined
+from gpupool.cuda.plan.planner import Planner
 from tests.calls import pick
-from tests.cuda.common import dense_step, photograph_sizes
+from tests.cuda.common import dense_step, photograph_sizes, resources
 
 
 def planned(shape, filters, kernel, groups=1, dtype="f4", last=False, gpu=H100, **options):
-    (launch,) = conv_direct.plan(dense_step(shape, filters, kernel, groups, dtype, last, **options), Context(gpu, None))
-    return launch
+    step = dense_step(shape, filters, kernel, groups, dtype, last, **options)
+    return conv_direct.plan(step, Context(gpu, Planner(gpu, 3).empty))[0]
 
 
 def values(launch, *names):
@@ -80,6 +83,17 @@ def test_a_large_window_on_a_small_plane_skips_its_padding():
 def test_one_sample_still_fills_the_gpu():
     assert planned((1, 1, 512, 512), 1, 101).grid[0] >= 2 * H100.multiprocessors
     assert planned((1, 256, 14, 14), 256, 3, gpu=T4).grid[0] >= T4.multiprocessors
+
+
+def test_a_register_cap_that_would_spill_is_lifted():
+    launch = planned((8, 3, 1080, 1920), 8, 3)
+    cramped = replace(launch, constants=tuple((dict(launch.constants) | {"RESIDENT_BLOCKS": 8}).items()))
+    assert resources(cramped).stack_bytes <= HARMLESS_STACK_BYTES
+
+
+def test_short_sums_store_a_line_of_odd_pixels_in_few_pieces():
+    assert values(planned((8, 3, 1080, 1917), 3, 3, last=True), "TILE_W", "STORE") == (1, 1)
+    assert values(planned((8, 3, 1080, 1920), 3, 3, last=True), "TILE_W", "STORE") == (4, 4)
 
 
 def test_offsets_are_wide_only_where_a_sample_needs_it():

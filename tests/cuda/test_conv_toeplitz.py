@@ -67,7 +67,7 @@ def test_it_takes_only_what_the_cuda_cores_are_slow_at():
     assert chosen((64, 96, 56, 56), 13, pool=gp.Pool("max", 2)) == (KERNEL, "pool")
     assert chosen((64, 96, 56, 56), 3) == ("conv_direct",)
     assert chosen((64, 96, 56, 56), 7, "f4") == ("conv_direct",)
-    assert chosen((64, 96, 56, 56), 7, gpu=T4) == ("conv_direct",)
+    assert chosen((64, 96, 56, 56), 7, BF16, gpu=T4) == ("conv_direct",)
 
 
 def test_a_hundred_photographs_compile_at_most_eight_kernels():

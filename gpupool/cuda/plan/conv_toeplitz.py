@@ -20,15 +20,15 @@ from gpupool.views import CHANNELS_FIRST, WIDEST_ACCESS
 # An instruction takes a chunk of cells to a row of sums, in each of a warp's tiles.
 _CHUNK, _TILE_COLUMNS, _WARP_TILES = 16, 16, 8
 _INSTRUCTION_PRODUCTS = _CHUNK * _TILE_COLUMNS * _WARP_TILES
-_INSTRUCTION_SLOTS = 4  # plain instructions that take as long as one, with its share of the operands' loads
+_INSTRUCTION_SLOTS = 7  # plain instructions that take as long as one, with its share of the operands' loads
 _ENTRY_BYTES = 8
 _BLOCK_TILES = 32
 _TILE_ROWS, _MOST_ROWS = 14, 16  # each takes four registers of sums, and two of cells
 _TALLEST_WINDOW = 101  # whose rows are unrolled
 _REGISTERS = 128
 _PRODUCTS_OF_A_BYTE = 6  # beyond which the CUDA cores fall behind the memory
-# The share of the products that must be real ones, to clearly beat the CUDA cores, and conv_mma for each filter.
-_LEAST_USEFUL = 0.1
+# The share of the products that must be real ones to clearly beat the CUDA cores, or conv_mma with two filters.
+_LEAST_USEFUL = 0.15
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class _Block(Block):
 def plan(step: ConvStep, context: Context) -> list[Launch]:
     problem, x, y = step.problem, step.x, step.y
     is_half = x.dtype == y.dtype and is_float(y.dtype) and y.itemsize == 2
-    require(is_half and context.gpu.capability >= 80, "it takes 16-bit floats, on sm_80 and later")
+    require(is_half and step.has_tensor_cores(context.gpu), "it takes the 16-bit floats that the tensor cores have")
+    context.prefer(_needed_share(step) < 1, "there are filters enough to fill an instruction")
     require(not problem.interpolate, "it does not interpolate")
     sums = replace(y, shape=(*y.shape[:2], *problem.outs))
     # Another memory order costs a slower copy each way, and a pool another trip for the sums.
@@ -89,9 +90,7 @@ def _launch(step: ConvStep, context: Context) -> Launch:
     tile = context.tile(Tile(_tile_rows(shape), _TILE_COLUMNS, staged=True, threads=_BLOCK_TILES))
     block = choose_block(_Block.of(shape, tile, Unrolled(shape.rows.kernel, shape.columns.kernel)), gpu)
     require(block.shared_bytes <= gpu.shared_bytes, "a plane's halo does not fit shared memory")
-    context.prefer(
-        _useful_share(block, gpu) >= _LEAST_USEFUL * step.group_filters, "too few of its products would count"
-    )
+    context.prefer(_useful_share(block, gpu) >= _needed_share(step), "too few of its products would count")
     halo = block.halo()
     require(block.weight_bytes + halo.nbytes <= gpu.shared_bytes, "a plane's halo does not fit shared memory")
     summary = (
@@ -108,6 +107,10 @@ def _tile_rows(shape: Shape) -> int:
         return along.nominal
     rows = along.fitted(_TILE_ROWS // along.conv.stride)
     return rows + 1 if rows * along.conv.stride % 4 == 0 else rows
+
+
+def _needed_share(step: ConvStep) -> float:
+    return _LEAST_USEFUL * max(step.group_filters / 2, 1)
 
 
 def _useful_share(block: _Block, gpu: Gpu) -> float:

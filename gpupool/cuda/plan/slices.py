@@ -7,7 +7,6 @@ from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Launch, constants, divider, flatten, type_name
 from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK, LAUNCH_CLOCKS
 from gpupool.cuda.plan.steps import C, ConvStep, N
-from gpupool.dtypes import FLOAT32
 from gpupool.problem import ceil_div
 from gpupool.views import View
 
@@ -18,25 +17,29 @@ _MOST_SUMS = 2**22  # more than a GPU's multiprocessors hold at once
 
 def counts(step: ConvStep, multiple: int) -> list[int]:
     """The numbers of slices that are worth a look, if each must have a `multiple` of channels. The first is 1."""
-    if step.groups > 1 or step.problem.pool:
+    if step.groups > 1 or step.problem.pool or step.problem.interpolate:
         return [1]
     most = min(_MOST_SLICES, _MOST_SUMS // step.y.size)
     return [1, *(count for count in range(2, most + 1) if step.group_channels % (count * multiple) == 0)]
 
 
 def sliced(step: ConvStep, count: int, scratch: Callable[..., View] | None = None) -> ConvStep:
-    """The step that leaves the bare float32 sums of each slice. With no `scratch` it is good only for its costs."""
+    """The step that leaves the bare sums of each slice. With no `scratch` it is good only for its costs."""
     if count == 1:
         return step
     _, filters, channels, *window = step.weight.shape
     weight = step.weight.reshape((filters, count, channels // count, *window)).transpose((1, 0, 2, 3, 4, 5))
     shape = (step.y.shape[N], count * filters, *step.y.shape[2:])
-    sums = scratch(shape, FLOAT32, step.order) if scratch else View.dense(step.y.buffer, FLOAT32, shape, step.order)
+    sums = (
+        scratch(shape, step.accumulator, step.order)
+        if scratch
+        else View.dense(step.y.buffer, step.accumulator, shape, step.order)
+    )
     return ConvStep(replace(step.problem, activation=None), step.x, weight, None, sums)
 
 
 def finishing_clocks(step: ConvStep, count: int, gpu: Gpu) -> float:
-    traffic = 2 * count * step.y.size * FLOAT32.itemsize
+    traffic = 2 * count * step.y.size * step.accumulator.itemsize
     return 0 if count == 1 else LAUNCH_CLOCKS + traffic / (L2_BYTES_A_CLOCK * gpu.multiprocessors)
 
 
@@ -45,7 +48,7 @@ def finish(step: ConvStep, sums: View) -> list[Launch]:
     y, count = step.y, sums.shape[C] // step.y.shape[C]
     if count == 1:
         return []
-    macros = step.epilogue_constants() + constants(OUTPUT=type_name(y.dtype))
+    macros = step.epilogue_constants() + constants(OUTPUT=type_name(y.dtype), VALUE=type_name(sums.dtype))
     sizes = flatten(
         sums.steps, y.steps, map(divider, y.shape[C:]), step.result_is_channels_last, y.size, count, step.bias_step
     )

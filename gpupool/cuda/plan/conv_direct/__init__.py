@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 
+from gpupool.cuda.plan import slices
 from gpupool.cuda.plan.conv_direct.arrange import choose_block
 from gpupool.cuda.plan.conv_direct.block import Block, Halo
 from gpupool.cuda.plan.conv_direct.macros import launch_of
-from gpupool.cuda.plan.conv_direct.rules import choose_tile, is_sparse
+from gpupool.cuda.plan.conv_direct.rules import choose_tile, fills, is_sparse
 from gpupool.cuda.plan.conv_direct.shape import Shape
 from gpupool.cuda.plan.conv_direct.tile import ROOMY_REGISTERS, Tile, unrolled_step
 from gpupool.cuda.plan.gpu import Gpu
@@ -17,6 +18,7 @@ from gpupool.problem import ceil_div
 # The products that the CUDA cores do while a byte is written and read back.
 _PRODUCTS_OF_A_BYTE = 16
 _LIGHT_PRODUCT_BYTES = 24  # of accumulators, that the CUDA cores add to while the memory moves one byte
+_SLICE_CHANNELS = 4  # that keep the vectors of a pixel whole
 _PREFETCHED_CELLS = 72
 _SHORT_PRODUCTS, _UNROLLED_PRODUCTS = 256, 1800
 _MOST_SPREAD = 16  # within a plane: a tile holds a result of each phase
@@ -35,6 +37,20 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     if pool := step.problem.pool:
         require(are_plain(pool.axes), "it fuses no dilated or adaptive pool")
         context.prefer(not step.suits_tensor_cores(context.gpu), "the tensor cores and a pool of its own are faster")
+    part = slices.sliced(step, _slice_count(step, context), context.scratch)
+    return [_launch(part, context), *slices.finish(step, part.y)]
+
+
+def _slice_count(step: ConvStep, context: Context) -> int:
+    """The fewest slices of the channels that give every scheduler a warp, or else the most."""
+    if step.group_channels < 2 * _SLICE_CHANNELS:
+        return 1
+    *fewer, most = slices.counts(step, _SLICE_CHANNELS if step.channels_last else 1)
+    shapes = ((count, Shape.of(slices.sliced(step, count))) for count in fewer)
+    return next((count for count, shape in shapes if fills(shape, context.gpu)), most)
+
+
+def _launch(step: ConvStep, context: Context) -> Launch:
     shape = Shape.of(step)
     block, halo = _fitting_block(shape, context.tile(choose_tile(shape, context.gpu)), context.gpu)
     context.prefer(not is_sparse(shape, block.tile, context.gpu), "so few long sums had better be shared by threads")
@@ -42,7 +58,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
 
     own = constants(UNROLL=_unrolled_steps(block), BY_TAP=block.unrolled.by_tap, SKIPS_ROWS=block.skips_rows)
     registers = _register_cap(block.unrolled.registers)
-    return [launch_of("conv_direct.cu", "convolve_directly", block, halo, registers, context.gpu, _summary(block), own)]
+    return launch_of("conv_direct.cu", "convolve_directly", block, halo, registers, context.gpu, _summary(block), own)
 
 
 def _fitting_block(shape: Shape, tile: Tile, gpu: Gpu) -> tuple[Block, Halo | None]:

@@ -10,6 +10,7 @@ from gpupool.problem import ceil_div
 
 # The products that a load must feed if each thread of a warp is to read a different cache line.
 _SCATTERED_LOAD_PRODUCTS = 200
+_ONE_COLUMN_PRODUCTS = 4  # for each byte, up to which a tile of one column keeps up with the memory
 
 
 def wanted_tile(shape: Shape) -> Tile:
@@ -18,9 +19,20 @@ def wanted_tile(shape: Shape) -> Tile:
         return _sliding(shape, filters)
     if shape.step.problem.pool:
         return _pooled(shape)
+    if not (shape.has_zero_border or shape.has_dense_halo):
+        # Cells come one by one, so only neighbouring threads on neighbouring columns fill their sectors.
+        return Tile(shape.rows.fitted(min(most_sums(shape) // filters, 12)), 1, filters)
     if shape.rows.nominal == 1:
         return _single_row(shape, filters)
-    return _crowded(shape, filters) if filters <= 2 and shape.is_crowded else _light(shape, filters)
+    crowded = shape.is_crowded or _is_busy_with_odd_rows(shape)
+    return _crowded(shape, filters) if filters <= 2 and crowded else _light(shape, filters)
+
+
+def _is_busy_with_odd_rows(shape: Shape) -> bool:
+    """Whether a tile of one column, as rows with no vectors have, would need too many loads to keep up."""
+    step = shape.step
+    is_odd = shape.row_vector(step.y, ragged=True) == 1 and shape.columns.kernel > 1 and shape.has_dense_halo
+    return is_odd and step.terms > _ONE_COLUMN_PRODUCTS * (step.x.nbytes + step.y.nbytes)
 
 
 def _single_row(shape: Shape, filters: int) -> Tile:
@@ -38,7 +50,8 @@ def _light(shape: Shape, filters: int) -> Tile:
     reading = max(shape.row_vector(x) // shape.columns.conv.stride, min(shape.row_vector(x), 2))
     columns = reading if x.nbytes > 2 * y.nbytes and shape.window < 25 else shape.row_vector(y, ragged=True)
     columns = min(columns, 8 if filters == 1 and shape.window <= 9 else 4)
-    positions = min(most_sums(shape) // filters, 32 if filters == 1 and x.itemsize < 4 and columns > 1 else 16)
+    packed = filters == 1 and x.itemsize < 4 and columns > 1 and not shape.step.problem.interpolate
+    positions = min(most_sums(shape) // filters, 32 if packed else 16)
     rows = positions // columns // min(shape.rows.conv.stride, 2)
     misaligned = shape.row_vector(x) == 1 and columns >= 4
     staged = (misaligned or not shape.has_zero_border) and filters * shape.window > 1
@@ -51,7 +64,7 @@ def _crowded(shape: Shape, filters: int) -> Tile:
     wanted = (32 if shape.words == 1 else 24) * shape.words // shape.sum_words
     sums = min(most_sums(shape) // filters, wanted)
     rows = max(sums // columns // min(shape.rows.conv.stride, 2), 1)
-    staged = shape.words == 1 or not shape.has_zero_border or shape.row_vector(shape.step.x) == 1
+    staged = shape.words == 1 or not shape.may_skip_padding or shape.row_vector(shape.step.x) == 1
     return Tile(shape.rows.fitted(rows), columns, filters, staged=staged)
 
 

@@ -11,6 +11,7 @@ from gpupool.cuda.plan.steps import C
 from gpupool.problem import ceil_div
 
 _COLOURS = 4  # so few channels make a pixel that is read whole
+_SHORT_TERMS = 64  # of a sum that takes less time than its store
 
 
 def wanted_tile(shape: Shape) -> Tile:
@@ -65,18 +66,20 @@ def _depthwise_sums(shape: Shape, outputs: int, narrow: bool) -> tuple[int, int]
         ), 3 if narrow else 7 if shape.window <= 49 and shape.sum_words == 1 else 4
     columns = 1 if narrow else 2 if shape.window <= 9 else 4
     # Sums that outlive one plane's loads leave less room for the next one's.
-    tallest = 16 if narrow and outputs == 1 else 4 if shape.axes[0].kernel > 1 else 8
+    # So do the weights of a larger window, beside cells that are not packed.
+    cramped = shape.axes[0].kernel > 1 or (shape.window > 16 and shape.step.x.itemsize > 2)
+    tallest = 16 if narrow and outputs == 1 else 4 if cramped else 8
     return min(positions // columns, tallest), columns
 
 
 def _summed(shape: Shape) -> Tile:
     """Filters that sum several channels, or several filters of one. Sizes are in sums."""
     step, pixel = shape.step, shape.step.x.shape[C]
-    filters = even_part(step.group_filters, most_sums(shape) // 8)
-    if step.group_filters % widest(step.y) == 0 and shape.terms < 64:
-        filters = min(filters, max(widest(step.y), 4))  # stores set the pace: one vector a lane leaves no gaps
+    filters = _summed_filters(shape)
     filter_lanes = even_part(ceil_div(step.group_filters, filters), 8)
-    group_lanes = _lanes(step.groups, filters * filter_lanes * step.y.itemsize, max(16 // filter_lanes, 1))
+    # Lanes that take large groups would each read another sector, and only a part of it at a time.
+    most_lanes = 1 if step.group_channels * step.x.itemsize > SECTOR_BYTES else max(16 // filter_lanes, 1)
+    group_lanes = _lanes(step.groups, filters * filter_lanes * step.y.itemsize, most_lanes)
     whole_pixel = step.groups == 1 and pixel <= _COLOURS and pixel * filters <= 9
     channels = pixel if whole_pixel else math.gcd(step.group_channels, step.x.vector_width(C), 4)
     tile = Tile(1, 1, filters, 1, channels, filter_lanes, group_lanes)
@@ -90,11 +93,27 @@ def _summed(shape: Shape) -> Tile:
         columns = 4 if pixel <= _COLOURS or tile.lanes >= 4 else 1
     else:
         columns = 2 if pixel <= _COLOURS else 1
+    while tile.lanes == 1 and columns > 1 and _scatters_stores(shape, columns * filters):
+        columns //= 2
     # Few rows of large pixels, so that a halo holds more than a sector of each.
     rows = min(positions // columns, 16 // columns, 4 if pixel * step.x.itemsize > SECTOR_BYTES else 8)
     # A few vectors of whole pixels come as cheaply from the L1 cache; anything else wants a halo.
     cached = whole_pixel and shape.window <= 9 and shape.has_zero_border and shape.row_vector(step.x) > 1
     return replace(tile, rows=rows, columns=columns, staged=not cached and group_lanes == 1)
+
+
+def _summed_filters(shape: Shape) -> int:
+    """Of one thread. Where stores set the pace they are whole vectors, and one vector a lane leaves no gaps."""
+    count, most = shape.step.group_filters, most_sums(shape) // 8
+    vector = math.gcd(count, widest(shape.step.y), most) if shape.terms < _SHORT_TERMS else 1
+    if vector >= min(widest(shape.step.y), 4):
+        most = min(most, max(vector, 4))
+    return vector * even_part(count // vector, most // vector)
+
+
+def _scatters_stores(shape: Shape, line: int) -> bool:
+    """Whether short sums would wait for their stores. A line that takes n of them sends each sector n times."""
+    return shape.terms < _SHORT_TERMS and line > 4 * math.gcd(shape.row_vector(shape.step.y, ragged=True), line)
 
 
 def _lanes(count: int, lane_bytes: int, most: int) -> int:

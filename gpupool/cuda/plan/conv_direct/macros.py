@@ -92,6 +92,7 @@ def _problem_constants(shape: Shape) -> Constants:
     weight_axes = ("GROUP", "FILTER", "CHANNEL", "D", "H", "W")
     return per_axis(windows) + constants(
         INPUT=type_name(step.x.dtype),
+        WEIGHT=type_name(step.weight.dtype),
         OUTPUT=type_name(step.y.dtype),
         VALUE=type_name(step.accumulator),
         CHANNELS_LAST=shape.channels_last,

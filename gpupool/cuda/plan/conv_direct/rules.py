@@ -5,7 +5,7 @@ from dataclasses import replace
 from gpupool.cuda.plan.conv_direct import channels_first, channels_last
 from gpupool.cuda.plan.conv_direct.shape import Shape
 from gpupool.cuda.plan.conv_direct.tile import Tile, most_sums, unrolled_step
-from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.gpu import SCHEDULERS, WARP, Gpu
 from gpupool.problem import ceil_div
 
 # A thread with fewer products is done in about the time that a launch takes, however empty the GPU is.
@@ -17,17 +17,20 @@ def choose_tile(shape: Shape, gpu: Gpu) -> Tile:
     """The tile that the memory order calls for, cut down until it fits a thread and fills the GPU."""
     tile = channels_last.wanted_tile(shape) if shape.channels_last else channels_first.wanted_tile(shape)
     rows, columns = shape.rows.in_spreads(tile.rows), shape.columns.in_spreads(tile.columns)
-    tile = replace(tile, rows=rows, columns=columns, staged=tile.staged and _has_dense_halo(shape))
+    tile = replace(tile, rows=rows, columns=columns, staged=tile.staged and shape.has_dense_halo)
     while tile.sums(shape) > most_sums(shape) or not unrolled_step(shape, tile):
         if (smaller := _shrunk(shape, tile)) == tile:
             break
         tile = smaller
+    while _has_needless_rows(shape, tile):
+        tile = replace(tile, rows=shape.rows.in_spreads(ceil_div(tile.rows, 2)))
     return _filling(shape, tile, gpu)
 
 
-def _has_dense_halo(shape: Shape) -> bool:
-    """Whether most cells of a halo would be read."""
-    return all(axis.conv.stride <= max(axis.kernel, 2) and axis.dilation <= 4 for axis in shape.axes[1:])
+def _has_needless_rows(shape: Shape, tile: Tile) -> bool:
+    """Whether rows that share no cells leave a step too few registers for the taps of a row, which do."""
+    step = unrolled_step(shape, tile) if shape.rows.kernel == 1 and tile.rows > shape.rows.spread else None
+    return step is not None and step.columns < min(shape.columns.kernel, 4)
 
 
 def _shrunk(shape: Shape, tile: Tile) -> Tile:
@@ -59,6 +62,11 @@ def _filling(shape: Shape, tile: Tile, gpu: Gpu) -> Tile:
         if not shape.columns.is_known:
             tile, wanted = replace(tile, threads=64), 2 * _FEWEST_THREADS
     return tile
+
+
+def fills(shape: Shape, gpu: Gpu) -> bool:
+    """Whether every scheduler gets a warp, or else the sums are short."""
+    return not _lacks_threads(shape, choose_tile(shape, gpu), SCHEDULERS * WARP * gpu.multiprocessors)
 
 
 def is_sparse(shape: Shape, tile: Tile, gpu: Gpu) -> bool:

@@ -12,6 +12,8 @@ from gpupool.views import WIDEST_ACCESS, View
 
 CROWDED_WINDOW = 36
 LARGEST_UNROLLED_WINDOW = 81
+_FEWEST_SIGNALS = 8  # that are worth a tile of several rows
+_WIDEST_HALO = 160
 _LONGEST_REACH = 2**24
 _SIGNAL_LENGTHS = (256, 2048, 65536)
 
@@ -136,7 +138,8 @@ class Shape:
         require(reach < _LONGEST_REACH, "the windows are too spread out")
         channels_last = step.channels_last
         flat = all(axes[:2] == (Axis(), Axis()) for axes in (problem.axes, (problem.pool or problem).axes))
-        if not flat or batch == 1 or (channels_last and step.groups > 1):
+        few = batch == 1 or (batch < _FEWEST_SIGNALS and problem.axes[2].out > _SIGNAL_LENGTHS[1])
+        if not flat or few or (channels_last and step.groups > 1):
             return Shape(step, channels_last)
         leading = Axis(), Axis(batch, batch)
         pool = problem.pool and replace(problem.pool, axes=(*leading, problem.pool.axes[2]))
@@ -210,6 +213,13 @@ class Shape:
     def sum_words(self) -> int:
         """The registers of one sum, which has its valid weight beside it if the problem interpolates."""
         return self.words * (2 if self.step.problem.interpolate else 1)
+
+    @property
+    def has_dense_halo(self) -> bool:
+        """Whether most cells of a halo would be read. One that works out a border may be wider."""
+        is_narrow = self.columns.dilation <= 4 or (not self.has_zero_border and self.columns.conv.span <= _WIDEST_HALO)
+        adjoins = all(axis.conv.stride <= max(axis.kernel, 2) for axis in self.axes[1:])
+        return adjoins and is_narrow and self.rows.dilation <= 4
 
     @property
     def has_zero_border(self) -> bool:

@@ -158,7 +158,9 @@ def _step(shape: Shape, tile: Tile, rows: int, columns: int) -> Unrolled:
         repeats = _repeats(shape, tile, rows, columns)
         sliding = shape.rows.sums(tile.rows) == 1
         loading = held + loaded + 2 * tile.outputs if repeats or sliding else loaded
-        registers = max(0 if sliding else registers, loading if repeats else min(loading, MOST_REGISTERS))
+        # Rows that share sums are loaded as those need them. Rows that share nothing are all loaded at once.
+        streams = not repeats and (sliding or shape.rows.kernel > 1)
+        registers = max(0 if sliding else registers, min(loading, MOST_REGISTERS) if streams else loading)
     return Unrolled(rows, columns, prefers_taps, _products(shape, tile, rows * columns), cells, registers)
 
 
