@@ -8,7 +8,7 @@
 #include "ptx/mma.cuh"
 #include "weight_grad/stream.cuh"
 
-constexpr int WARP = 32, STRIPS = 8, MMA_ROWS = 16;
+constexpr int STRIPS = 8, MMA_ROWS = 16;
 constexpr int ROW_STRIPS = STRIPS / DyBox::IMAGES, LENGTH = DyBox::COLUMNS / ROW_STRIPS;
 constexpr int BANDS = DyBox::ROWS / BAND_ROWS, CHANNEL_WARPS = BUNDLE / WARP_CHANNELS;
 constexpr int HALO_ROWS = BAND_ROWS + TAPS_H - 1;

@@ -1,4 +1,4 @@
-// The weight gradient on the tensor cores of sm_80 and later.
+// The weight gradient on the tensor cores of any GPU. sm_75 has them for float16 only.
 //
 // Filters are the rows of mma.sync, (tap, channel) pairs its columns, and it sums over positions. A warp owns
 // WARP_FILTERS filters by WARP_CHANNELS channels by all of the block's taps. It walks down a tile, so that an operand

@@ -72,8 +72,8 @@ class _Convolution(_Layer):
         if type(weight) not in (Tensor, nn.Parameter) or (_lies_channels_last(weight) and not channels_last):
             return None  # PyTorch would turn the result to the weight's order, which the next layers count on
         gpu = device.describe(input.device.index or 0)
-        exact = not tf32 if dtype == torch.float32 else dtype == torch.float64 and not training
-        faster = convolves_faster(weight.shape, self.groups, self.stride, exact, channels_last, training, gpu)
+        exact = not tf32 if dtype == torch.float32 else dtype == torch.float64
+        faster = convolves_faster(weight.shape, self.groups, self.stride, exact, channels_last, gpu)
         return ("tf32" if tf32 else "exact") if faster else None
 
 

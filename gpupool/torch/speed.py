@@ -13,7 +13,7 @@ _TF32_OPERATIONS_A_MICROSECOND = 410e6
 # A layer's least time on the GPU, in microseconds, at which our Python no longer holds the GPU up.
 _LEAST_FOR_INFERENCE = 15
 _LEAST_FOR_TRAINING = 30
-_FEW = 32
+_FEW, _NARROW = 32, 256  # channels and filters
 
 
 def repays(traffic: int, operations: int, dtype: torch.dtype, training: bool, tf32: bool = False) -> bool:
@@ -28,10 +28,9 @@ def convolves_faster(
     stride: Sequence[int],
     exact: bool,
     channels_last: bool,
-    training: bool,
     gpu: Gpu,
 ) -> bool:
-    """`exact` is float32 with TF32 off, or float64 that needs no weight gradient."""
+    """`exact` is float32 with TF32 off, or float64."""
     filters, channels, *kernel = weight_shape
     if max(stride) > 2:  # a patch embedding is one matrix product, at which cuDNN is good
         return False
@@ -48,4 +47,4 @@ def convolves_faster(
     if max(channels, filters) <= _FEW:
         return True
     # cuDNN transposes channels-first data before and after, which costs most where the layer is narrow.
-    return gpu.capability == 90 and not channels_last and max(channels, filters) <= (64 if training else 256)
+    return gpu.capability == 90 and not channels_last and max(channels, filters) <= _NARROW

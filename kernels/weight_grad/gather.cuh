@@ -13,7 +13,7 @@
 using Encoding = Operands<MATH>;
 using Word = Encoding::Word;
 
-constexpr int WARP = 32, OCTET = 8, SPOTS = 8 * Encoding::WORD_CELLS;
+constexpr int OCTET = 8, SPOTS = 8 * Encoding::WORD_CELLS;
 static_assert(is_same<INPUT, Encoding::Element>);
 static_assert(DyBox::COLUMNS % SPOTS == 0 || (SPOTS % DyBox::COLUMNS == 0 && DyBox::COLUMNS % 2 == 0));
 static_assert(DyBox::IMAGES * DyBox::COLUMNS % SPOTS == 0 && (ADJACENT_SPOTS || !Encoding::HALVES));

@@ -12,6 +12,8 @@ DEFINE_BOX(DyBox, DY);
 
 using Sum = Accumulator<INPUT>;
 
+constexpr int WARP = 32;
+
 // Stride and dilation as they are in x's box, which leaves out the rows and columns that no tap meets.
 constexpr int ROW_STRIDE = STRIDE_H / XBox::ROW_GAP, ROW_DILATION = DILATION_H / XBox::ROW_GAP;
 constexpr int COLUMN_STRIDE = STRIDE_W / XBox::COLUMN_GAP, COLUMN_DILATION = DILATION_W / XBox::COLUMN_GAP;

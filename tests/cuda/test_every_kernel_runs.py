@@ -37,7 +37,7 @@ BACKWARD = [
     ("weight_grad_direct", gp.conv2d, PLANES, FILTERS),
     ("weight_grad_mma", gp.conv2d, *WIDE),
     ("weight_grad_wgmma", gp.conv2d, *WIDE),
-    ("weight_grad_bands", gp.conv2d, PLANES[:, :1].astype("f2"), FILTERS[:1, :1]),
+    ("weight_grad_bands", gp.conv2d, PLANES[:, :1].astype("f2"), FILTERS[:1, :1].astype("f2")),
     ("weight_grad_wide", gp.conv2d, *WIDE),
 ]
 

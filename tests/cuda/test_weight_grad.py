@@ -91,10 +91,12 @@ def test_a_repacked_layer_is_right(gpu):
     check(gpu, None, layer, holes=True)
 
 
-@pytest.mark.parametrize("name", ["depthwise", "interleaved colours"])
-def test_a_gpu_without_asynchronous_copies(name):
+@pytest.mark.parametrize(
+    ("kernel", "name"), [(DIRECT, "depthwise"), (DIRECT, "interleaved colours"), (MMA, "halves, channels last")]
+)
+def test_a_gpu_without_asynchronous_copies(kernel, name):
     with emulated(replace(T4, multiprocessors=2), ALL_ORDERS) as cp, gp.use_backend("cuda"):
-        check(Device("emulated", cp), DIRECT, CUDA_CORE_LAYERS[name], holes=True)
+        check(Device("emulated", cp), kernel, (CUDA_CORE_LAYERS | TENSOR_CORE_LAYERS)[name], holes=True)
 
 
 @pytest.mark.parametrize("view", VIEWS)

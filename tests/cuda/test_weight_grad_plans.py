@@ -40,7 +40,7 @@ def test_a_usual_layer_fills_the_gpu_with_a_tiled_kernel(name, gpu):
     layer, kernel = LAYERS[name]
     plan = layer.plan(gpu)
     launch = sums_of(plan)
-    if gpu is T4 or (layer.dtype == "f64" and not gpu.has_fast_float64):
+    if (gpu is T4 and layer.dtype != "f16") or (layer.dtype == "f64" and not gpu.has_fast_float64):
         kernel = DIRECT
     assert launch.entry == (MMA if kernel in (WGMMA, WIDE) and gpu is not H100 else kernel)
     assert launch.shared_bytes <= gpu.shared_bytes

@@ -69,8 +69,9 @@ def test_small_work_stays_with_pytorch(place):
 
 def test_wide_half_precision_channels_last_layers_stay_with_cudnn():
     def faster(shape, groups=1, exact=False, channels_last=False):
-        return speed.convolves_faster(shape, groups, (1, 1), exact, channels_last, training=True, gpu=H100)
+        return speed.convolves_faster(shape, groups, (1, 1), exact, channels_last, gpu=H100)
 
     assert not faster((256, 256, 3, 3), channels_last=True)
     assert faster((256, 256, 3, 3), exact=True)
+    assert faster((256, 256, 3, 3))
     assert faster((96, 1, 7, 7), groups=96, channels_last=True)

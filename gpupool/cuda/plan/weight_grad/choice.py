@@ -1,10 +1,13 @@
-"""What weight_grad_mma and weight_grad_wgmma share: the choice of a tile and of a layout, and the launches."""
+"""What the planners of the streaming tensor-core kernels share: the choice of a tile and of a layout, and the launches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic
 
-from gpupool.cuda.plan.launch import Constants, Context, Launch, Tile, constants
+import numpy as np
+
+from gpupool.cuda.plan.gpu import Gpu
+from gpupool.cuda.plan.launch import Constants, Context, Launch, Tile, constants, require
 from gpupool.cuda.plan.rates import MEMORY_BYTES_A_CLOCK
 from gpupool.cuda.plan.steps import N, WeightGradientStep
 from gpupool.cuda.plan.tensor_cores import F64, Math, math_for
@@ -16,13 +19,22 @@ from gpupool.cuda.plan.weight_grad.stream import Outline, Stream, column_gap, pr
 
 @dataclass(frozen=True)
 class Choice(Generic[Tile]):
-    copies: list[Launch]
-    step: WeightGradientStep
+    packed: Repacked
+    step: WeightGradientStep  # as the kernel runs it
     how: Math
     tile: Tile
     stream: Stream
-    clocks: float  # with those of the copies
+    own_clocks: float  # without the copies
     splits: int
+
+    @property
+    def clocks(self) -> float:
+        return self.own_clocks + self.packed.clocks
+
+    @property
+    def nominal_clocks(self) -> float:
+        """By which photographs of all sizes get the same kernel."""
+        return self.stream.nominal_clocks() * self.clocks / self.own_clocks
 
     def launches(
         self, name: str, own: Constants, summary: str, context: Context, octets: bool, any_steps: bool
@@ -40,7 +52,12 @@ class Choice(Generic[Tile]):
         own += constants(MATH=f"Math::{self.how.name}", CHANNEL_RUN=run)
         _, _, rows, columns = self.stream.dy.sides
         sums = self.stream.launch(name, own, step, run_starts, (rows, columns), f"{summary}, as {self.how.name}")
-        return [*self.copies, sums, *finish]
+        return [*self.packed.copies, sums, *finish]
+
+
+def require_tensor_cores(step: WeightGradientStep, gpu: Gpu) -> None:
+    require(gpu.capability >= (75 if step.x.dtype == np.float16 else 80), "this GPU's tensor cores lack the dtype")
+    require(step.x.itemsize < 8 or gpu.has_fast_float64, "this GPU's tensor cores are slow in float64")
 
 
 def choose(
@@ -61,7 +78,7 @@ def choose(
             return None
         clocks, splits = stream.schedule(merged.x.shape[N], merged.problem.axes)
         reading = (step.x.nbytes + step.dy.nbytes) / (context.gpu.multiprocessors * MEMORY_BYTES_A_CLOCK)
-        return Choice(packed.copies, merged, how, tile, stream, max(clocks, reading) + packed.clocks, splits)
+        return Choice(packed, merged, how, tile, stream, max(clocks, reading), splits)
 
     plain, names = choice_for(repacked(step, (), context)), _copied_cell_by_cell(prepare(step, context.gpu)[1])
     if not names or (plain and context.forced):

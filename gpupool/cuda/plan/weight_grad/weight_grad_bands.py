@@ -11,7 +11,7 @@ from gpupool.cuda.plan.steps import WeightGradientStep
 from gpupool.cuda.plan.tensor_cores import Math
 from gpupool.cuda.plan.weight_grad import weight_grad_direct
 from gpupool.cuda.plan.weight_grad.box import Box, Reading, Sides
-from gpupool.cuda.plan.weight_grad.choice import choose
+from gpupool.cuda.plan.weight_grad.choice import choose, require_tensor_cores
 from gpupool.cuda.plan.weight_grad.stream import Outline, Part, Stream, Work, boxes_of, quickest
 from gpupool.problem import ceil_div
 
@@ -50,7 +50,7 @@ class Tile:
 
 
 def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
-    require(context.gpu.capability >= 80, "it needs the tensor cores of sm_80 or later")
+    require_tensor_cores(step, context.gpu)
     require(
         step.x.itemsize == 2 and step.group_filters == step.group_channels == 1, "it takes 16-bit depthwise filters"
     )
@@ -58,9 +58,8 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
     require(height.stride * height.dilation * width.stride * width.dilation == 1, "it takes no stride or dilation")
     context.prefer(height.kernel > 1 and height.kernel * width.kernel >= _FEWEST_TAPS, "the window is too small")
     choice = required(choose(step, context, best_tile, stream_of), "no tile fits")
-    context.prefer(
-        choice.clocks < _CLEAR_GAIN * weight_grad_direct.clocks(step, context.gpu), "the CUDA cores are as fast"
-    )
+    is_faster = choice.nominal_clocks < _CLEAR_GAIN * weight_grad_direct.nominal_clocks(step, context.gpu)
+    context.prefer(is_faster, "the CUDA cores are as fast")
     tile = choice.tile
     own = constants(WARP_CHANNELS=tile.warp_channels, BAND_ROWS=tile.band_rows)
     summary = f"{counted(tile.warp_channels, 'channel')} and {counted(tile.band_rows, 'row')} a warp"

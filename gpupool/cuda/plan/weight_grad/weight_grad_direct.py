@@ -38,7 +38,7 @@ from gpupool.views import WIDEST_ACCESS
 _MOST_ROW_TAPS, _MOST_FILTERS, _MOST_CHANNELS = 32, 8, 4  # of a thread
 _FEW_TAPS = 3
 _MOST_SUMS = {4: 64, 8: 36}  # of a thread, by their size
-_MOST_PRODUCTS = 1600  # of a patch, which is unrolled
+_MOST_PRODUCTS, _MOST_INSTRUCTIONS = 1600, 2000  # of a patch, which is unrolled
 _HIGHEST_SPAN, _WIDEST_SPAN = 16, 80  # of a thread's taps
 _LONGEST_SUM = 4096  # float32 terms in one chain of additions
 _THREADS = 128, 256  # at most
@@ -111,11 +111,11 @@ def plan(step: WeightGradientStep, context: Context) -> list[Launch]:
     return [stream.launch("weight_grad_direct", own, step, partials, patch, summary), *finish]
 
 
-def clocks(step: WeightGradientStep, gpu: Gpu) -> float:
+def nominal_clocks(step: WeightGradientStep, gpu: Gpu) -> float:
     """For the tensor-core planners to compare with."""
-    step, outline = prepare(step, gpu)
+    _, outline = prepare(step, gpu)
     tile = best_tile(outline)
-    return stream_of(outline, tile).schedule(step.x.shape[N], step.problem.axes)[0] if tile else math.inf
+    return stream_of(outline, tile).nominal_clocks() if tile else math.inf
 
 
 def _readings(outline: Outline, tile: Tile) -> tuple[Reading, Reading]:
@@ -278,8 +278,15 @@ def _with_patches(outline: Outline, tile: Tile) -> Iterator[Tile]:
     widths = {even_part(width.out, most) for most in (1, 2, 4, 8)} | {4, 8} | ({7} if width.out % 7 == 0 else set())
     for rows, columns in itertools.product(sorted(heights), sorted(widths)):
         patch = replace(tile, patch_rows=rows, patch_columns=columns)
-        if patch.products <= _MOST_PRODUCTS and _registers(outline, patch) <= _MOST_REGISTERS:
+        if _is_quick_to_compile(outline, patch) and _registers(outline, patch) <= _MOST_REGISTERS:
             yield patch
+
+
+def _is_quick_to_compile(outline: Outline, tile: Tile) -> bool:
+    """In a large plane a patch is compiled twice: whole, and ragged."""
+    reads, cells = _reads(outline, tile)
+    instructions = tile.products + sum(reads) + cells * (outline.x.itemsize == 2)
+    return tile.products <= _MOST_PRODUCTS and instructions * (1 if outline.fixed else 2) <= _MOST_INSTRUCTIONS
 
 
 def _with_owners(outline: Outline, tile: Tile) -> Iterator[Tile]:
