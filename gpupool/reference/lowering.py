@@ -28,6 +28,7 @@ _MOST_IDLE_CELLS = 16  # for each that a tap reads, before the box around the ta
 
 # Nanoseconds, for float32.
 _COPIED_CELL = 0.08
+_SHIFTED_CELL = 0.1
 _STRIDED_CELL = 0.3
 _SUMMED_IN_FLOAT64 = 0.6
 _RUN = 3.0
@@ -179,7 +180,8 @@ def _for_small_products(task: Task, lowering: Lowering) -> Sequence[int]:
     """The largest sides that give small products, unless those would be too short."""
     whole = _sizes(task, lowering, task.extents)
     most = _SMALL_PRODUCT // (whole.rows * whole.terms)
-    order, fewest = ((1, 2, 4), _SHORT_ROW) if lowering.by_rows else ((1, 2, 3, 4), _POSITIONS_OF_A_BLOCK)
+    short_row = _SHORT_ROW // 2 if task.has_filters_last else _SHORT_ROW  # there the filters fill the vectors
+    order, fewest = ((1, 2, 4), short_row) if lowering.by_rows else ((1, 2, 3, 4), _POSITIONS_OF_A_BLOCK)
     if most < fewest or whole.rows == 1:
         return task.extents
     return shrink(task.extents, order, lambda sides: _sizes(task, lowering, sides).positions <= most)
@@ -194,13 +196,14 @@ def _nanoseconds(task: Task, lowering: Lowering, sides: Sequence[int]) -> float:
 
     row, results = lowering.gathered(sides[2:])[2], task.filters * math.prod(sides[1:])
     if lowering.by_pixels:
-        is_one_run = task.input_is_last and task.extents[0] == 1
-        moving = copied(sizes.patch, task.channels * (row.reach if is_one_run else 1), not task.input_is_last)
+        run = task.channels * (row.reach if task.extents[0] == 1 else 1)
+        # A transposition takes each cell of a run from another plane, which costs twice a step along a row.
+        moving = copied(sizes.patch, run) if task.input_is_last else 2 * copied(sizes.patch, task.channels, True)
         moving += copied(sizes.gathered, task.channels * (row.taps if row.dilation == 1 else 1))
     else:
         moving = copied(sizes.patch, row.reach, task.input_is_last) + copied(sizes.gathered, row.places, row.stride > 1)
     if lowering.bands > 1:
-        moving += sizes.products * (task.filters * _CALL + sizes.rows * sizes.positions * _COPIED_CELL * width)
+        moving += sizes.products * (task.filters * _CALL + sizes.rows * sizes.positions * _SHIFTED_CELL * width)
     if lowering.bands > 1 and task.has_filters_last:
         moving += copied(results, max(task.filters, _CACHE_LINE // 4), is_strided=True)
     elif (lowering.bands > 1 or lowering.by_rows) and sizes.positions > row.places:
@@ -213,7 +216,7 @@ def _nanoseconds(task: Task, lowering: Lowering, sides: Sequence[int]) -> float:
         if lowering.by_pixels and not task.has_filters_last:  # one operand is transposed as it is packed
             product *= 3
         elif sizes.positions * weights <= _SMALL_PRODUCT:
-            product /= 2
+            product /= 3
         product += sizes.positions * weights * _PRODUCT
     if task.is_gradient:
         moving += sizes.products * weights * _SUMMED_IN_FLOAT64
