@@ -119,10 +119,10 @@ DEVICE void reduce_tile(const Input& x, const Labels& labels, Put put) {
 extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
     pool(const INPUT* __restrict__ input, OUTPUT* __restrict__ output, Index* __restrict__ indices, const Sizes sizes) {
   const Assignment job(sizes);
-  if (job.idle) return;
-  const Input x(input, sizes.cells, job, sizes);
-  const Output y(output, sizes.windows, job, sizes);
-  const Argmax argmax(indices, sizes.indices, job, sizes);
+  if (!BOXED && job.idle) return;
+  const Input x(input, sizes.cells, sizes.cells_end, job, sizes);
+  const Output y(output, sizes.windows, sizes.windows_end, job, sizes);
+  const Argmax argmax(indices, sizes.indices, sizes.indices_end, job, sizes);
   const Labels labels = {FlatPositions(job.tile, sizes)};
   load_staged(x, neutral_cell());
 
@@ -136,13 +136,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
   };
   if constexpr (WRITE_LATE) {
     Several<WindowSlice, Depth::TILE> results;
-    reduce_tile(x, labels, [&](int d, int h, const WindowRow& row) { results[d][h] = row; });
-    if (Input::STAGED && Output::STAGED) __syncthreads();  // the results overwrite the input
-    UNROLLED_FOR(d, Depth::TILE)
-      UNROLLED_FOR(h, Height::TILE) write(d, h, results[d][h]);
+    if (!job.idle) reduce_tile(x, labels, [&](int d, int h, const WindowRow& row) { results[d][h] = row; });
+    if (OVERWRITES) __syncthreads();
+    if (!job.idle) {
+      UNROLLED_FOR(d, Depth::TILE)
+        UNROLLED_FOR(h, Height::TILE) write(d, h, results[d][h]);
+    }
   } else {
-    static_assert(WRITE_LATE || !Output::STAGED);
-    reduce_tile(x, labels, write);
+    static_assert(WRITE_LATE || !OVERWRITES);
+    if (!job.idle) reduce_tile(x, labels, write);
   }
   store_staged(y, argmax);
 }

@@ -71,28 +71,21 @@ DEVICE void give_to_all(Cells& sums, const Gradient& dy, const Grid<false>& cell
   });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
-    pool_backward(OUTPUT* __restrict__ result, const INPUT* __restrict__ gradient, const Index* __restrict__ indices,
-                  const Sizes sizes) {
-  const Assignment job(sizes);
-  if (job.idle) return;
-  const Gradient dy(gradient, sizes.windows, job, sizes);
-  const Argmax argmax(indices, sizes.indices, job, sizes);
-  const Result dx(result, sizes.cells, job, sizes);
-  const FlatPositions flat(job.tile, sizes);
-  load_staged(dy, {}, argmax);
-
+DEVICE Cells gather(const Gradient& dy, const Argmax& argmax, const Grid<false>& cells, const FlatPositions& flat,
+                    const Sizes& sizes) {
   Cells sums = {};
   UNROLLED_FOR(i, Gradient::D::COUNT)
     UNROLLED_FOR(j, Gradient::H::COUNT) {
       if constexpr (!LOCATED) {
-        give_to_all(sums, dy, dx.bounds, sizes, Depth::FIRST_WINDOW + i, Height::FIRST_WINDOW + j);
+        give_to_all(sums, dy, cells, sizes, Depth::FIRST_WINDOW + i, Height::FIRST_WINDOW + j);
       } else {
         give_to_extremes(sums, dy, argmax, flat, Depth::FIRST_WINDOW + i, Height::FIRST_WINDOW + j);
       }
     }
+  return sums;
+}
 
-  if (Gradient::STAGED && Result::STAGED) __syncthreads();  // the results overwrite the gradient
+DEVICE void write(const Result& dx, const Cells& sums) {
   UNROLLED_FOR(d, Depth::STEP)
     UNROLLED_FOR(h, Height::STEP) {
       dx.write(d, h, [&](int w, int c) {
@@ -100,5 +93,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
         return KIND == Reduction::Avg && DIVISOR != 0 ? quotient<OUTPUT>(sum, Sum(DIVISOR)) : sum;
       });
     }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
+    pool_backward(OUTPUT* __restrict__ result, const INPUT* __restrict__ gradient, const Index* __restrict__ indices,
+                  const Sizes sizes) {
+  const Assignment job(sizes);
+  if (!BOXED && job.idle) return;
+  const Gradient dy(gradient, sizes.windows, sizes.windows_end, job, sizes);
+  const Argmax argmax(indices, sizes.indices, sizes.indices_end, job, sizes);
+  const Result dx(result, sizes.cells, sizes.cells_end, job, sizes);
+  const FlatPositions flat(job.tile, sizes);
+  load_staged(dy, {}, argmax);
+
+  Cells sums;
+  if (!job.idle) sums = gather(dy, argmax, dx.bounds, flat, sizes);
+  if (OVERWRITES) __syncthreads();
+  if (!job.idle) write(dx, sums);
   store_staged(dx);
 }

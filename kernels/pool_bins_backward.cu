@@ -10,39 +10,58 @@ using Result = PIXELS_OF(OUTPUT, CELLS);
 using Unit = Several<Several<Sum, CHANNELS>, UNIT_PIXELS>;
 
 struct UnitPlace {
-  u32 n, plane, channel;
+  Repeats samples;
+  u32 plane, channel;
   Offset d, h, w;
+
+  // The thread's channels of the first pixel of its plane, in each of its samples.
+  template <class Row, class Element>
+  DEVICE Several<Element*, REPEATS> planes_in(Element* array, const Steps& steps) const {
+    Several<Element*, REPEATS> planes;
+    UNROLLED_FOR(r, REPEATS) {
+      planes[r] = pixel_at(array, steps, samples[r], plane, 0, 0, 0) + channel * Row::STEP_OF_CHANNEL;
+    }
+    return planes;
+  }
 };
 
-// The channels of `at` in window (d, h, w).
 template <class Row, class Value>
-DEVICE auto read_window(const typename Row::Cell* array, const Steps& steps, UnitPlace at, Offset d, Offset h,
-                        Offset w) {
-  const auto* pixel = pixel_at(array, steps, at.n, at.plane, d, h, w) + at.channel * Row::STEP_OF_CHANNEL;
+DEVICE auto read_pixel(const typename Row::Cell* pixel) {
   return Row::template read<Value, 0, 1, false>(pixel, Bounds::everything(), true, {})[0];
 }
 
-DEVICE Unit gather(const INPUT* dy, const Index* indices, UnitPlace at, const Sizes& sizes) {
+// Adds one window's gradient to the pixels of the unit that it holds.
+DEVICE void give(Unit& sums, const INPUT* dy, const Index* indices, const Window& window, const UnitPlace& at,
+                 Offset rank_d, Offset rank_h, const WindowAxes& axes) {
+  auto gradient = read_pixel<Gradient, Sum>(dy);
+  Several<Offset, CHANNELS> winner = {};
+  if constexpr (LOCATED) winner = read_pixel<Argmax, Offset>(indices);
+  if constexpr (KIND == Reduction::Avg) {
+    UNROLLED_FOR(c, CHANNELS) gradient[c] = quotient<OUTPUT>(gradient[c], Sum(window.divisor(axes)));
+  }
+  UNROLLED_FOR(j, UNIT_PIXELS) {
+    const Offset rank = axes.w.rank_in(window.w, at.w + j), index = window.index_of(axes, rank_d, rank_h, rank);
+    const bool held = axes.w.SINGLE || is_below(rank, window.w.count);
+    UNROLLED_FOR(c, CHANNELS) {
+      if (held && (!LOCATED || winner[c] == index)) sums[j][c] += gradient[c];
+    }
+  }
+}
+
+DEVICE Several<Unit, REPEATS> gather(const INPUT* dy, const Index* indices, const UnitPlace& at, const Sizes& sizes) {
   const WindowAxes& axes = sizes.axes;
+  const auto gradients = at.planes_in<Gradient>(dy, sizes.windows);
+  const auto winners = at.planes_in<Argmax>(indices, sizes.indices);
   const Offset first = axes.w.first_window(max(at.w, Offset(0)));
   const Offset last = axes.w.last_window(min(at.w + UNIT_PIXELS, axes.w.size()) - 1);
-  Unit sums = {};
+  Several<Unit, REPEATS> sums = {};
   each_window(axes.d, at.d, [&](Offset d, Run run_d, Offset rank_d) {
     each_window(axes.h, at.h, [&](Offset h, Run run_h, Offset rank_h) {
       ROLLED for (Offset w = first; w <= last; ++w) {
         const Window window = {run_d, run_h, axes.w.window(w)};
-        auto gradient = read_window<Gradient, Sum>(dy, sizes.windows, at, d, h, w);
-        Several<Offset, CHANNELS> winner = {};
-        if constexpr (LOCATED) winner = read_window<Argmax, Offset>(indices, sizes.indices, at, d, h, w);
-        if constexpr (KIND == Reduction::Avg) {
-          UNROLLED_FOR(c, CHANNELS) gradient[c] = quotient<OUTPUT>(gradient[c], Sum(window.divisor(axes)));
-        }
-        UNROLLED_FOR(j, UNIT_PIXELS) {
-          const Offset rank = axes.w.rank_in(window.w, at.w + j), index = window.index_of(axes, rank_d, rank_h, rank);
-          const bool held = axes.w.SINGLE || is_below(rank, window.w.count);
-          UNROLLED_FOR(c, CHANNELS) {
-            if (held && (!LOCATED || winner[c] == index)) sums[j][c] += gradient[c];
-          }
+        UNROLLED_FOR(r, REPEATS) {
+          give(sums[r], gradients[r] + offset_of(sizes.windows, d, h, w),
+               winners[r] + offset_of(sizes.indices, d, h, w), window, at, rank_d, rank_h, axes);
         }
       }
     });
@@ -50,28 +69,34 @@ DEVICE Unit gather(const INPUT* dy, const Index* indices, UnitPlace at, const Si
   return sums;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// With no least number of blocks, the compiler spills to fit one more.
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
     pool_bins_backward(OUTPUT* __restrict__ dx, const INPUT* __restrict__ dy, const Index* __restrict__ indices,
                        const Sizes sizes) {
   u32 number = blockIdx.x * THREADS + threadIdx.x;
   UnitPlace at;
   at.channel = sizes.groups.take<GROUPS>(number) * CHANNELS;
-  const u32 unit = sizes.units.take(number);
+  const u32 unit = sizes.units.take<UNITS>(number);
   at.h = PATTERN_H == Pattern::Unit ? 0 : sizes.rows.take(number);
   at.d = PATTERN_D == Pattern::Unit ? 0 : sizes.slices.take(number);
   at.plane = sizes.planes.take<PLANES>(number);
-  at.n = number;
-  OUTPUT* row = pixel_at(dx, sizes.cells, at.n, at.plane, at.d, at.h, 0) + at.channel * Result::STEP_OF_CHANNEL;
-  at.w = Offset(unit) * UNIT_PIXELS - unit_shift(row);
-  if (at.n >= u32(sizes.samples) || at.w >= sizes.axes.w.size()) return;
+  at.samples = {number, u32(sizes.spread), u32(sizes.samples)};
+  const auto planes = at.planes_in<Result>(dx, sizes.cells);
+  const Offset row = offset_of(sizes.cells, at.d, at.h, 0);
+  at.w = Offset(unit) * UNIT_PIXELS - unit_shift(planes[0] + row);
+  if (number >= at.samples.spread || at.w >= sizes.axes.w.size()) return;
 
-  const Unit sums = gather(dy, indices, at, sizes);
-  const auto sum = [&](int j, int c) { return sums[j][c]; };
-  const Bounds real = unit_bounds(at.w, sizes.axes.w.size());
-  OUTPUT* first = row + at.w * Offset(Result::STEP);
-  if (real.has(0) && real.has(UNIT_PIXELS - 1)) {
-    Result::write<UNIT_PIXELS>(first, Bounds::everything(), true, sum);
+  const auto sums = gather(dy, indices, at, sizes);
+  const auto real = unit_mask(at.w, sizes.axes.w.size());
+  const auto write = [&](auto pixels, auto columns) {
+    UNROLLED_FOR(r, REPEATS) {
+      pixels.template write<UNIT_PIXELS>(planes[r] + (row + at.w * Offset(Result::STEP)), columns,
+                                         at.samples.is_real(r), [&](int j, int c) { return sums[r][j][c]; });
+    }
+  };
+  if (real.is_whole()) {
+    write(Result{}, Bounds::everything());
   } else {
-    Pixels<OUTPUT, Result::STEP, Result::STEP_OF_CHANNEL, 1, 0, false>::write<UNIT_PIXELS>(first, real, true, sum);
+    write(Pixels<OUTPUT, Result::STEP, Result::STEP_OF_CHANNEL, 1, 0, false>{}, real);
   }
 }

@@ -1,10 +1,8 @@
 // Wide windows that overlap much, and the gradient of their sums and averages. The window's size is a run-time value.
-//
-// The kernel slides a box by one position at a time. A stride keeps only some of the results; in the backward pass it
-// spreads the windows' gradients that far apart, with nothing between them. No sum is ever subtracted from.
+// No sum is ever subtracted from.
 #include "pool/reduce.cuh"
 #include "pool/several.cuh"
-#include "pool/strips.cuh"
+#include "pool/slide.cuh"
 
 using Reduce = Reducer<KIND, VALUE, OMIT, LOCATED, Offset>;
 using State = Reduce::State;
@@ -12,51 +10,21 @@ using Column = Several<State, ROWS>;
 constexpr int LOADS_IN_FLIGHT = 16;
 static_assert(sizeof(State) <= STATE_BYTES);
 
-// An axis as the box sees it: result r takes `kernel` positions from r - lead.
-template <class Along, bool STRIDED>
-struct Slide {
-  const Along& along;
-
-  DEVICE Offset kernel() const { return Along::UNIT ? 1 : Offset(along.axis.kernel); }
-  DEVICE Offset lead() const {
-    if (Along::UNIT) return 0;
-    return BACKWARD ? kernel() - 1 - Offset(along.axis.before) : Offset(along.axis.before);
-  }
-
-  // Each turns a position into an index of its array, and says whether there is one.
-  DEVICE bool find_source(Offset& position) const { return BACKWARD ? find_window(position) : find_cell(position); }
-  DEVICE bool find_result(Offset& position) const { return BACKWARD ? find_cell(position) : find_window(position); }
-
- private:
-  DEVICE bool find_cell(Offset position) const { return is_below(position, along.size()); }
-
-  DEVICE bool find_window(Offset& position) const {
-    const Offset start = position;
-    if (STRIDED) position = divide(max(start, Offset(0)), along.stride);
-    return is_below(position, Along::UNIT ? 1 : along.axis.out) &&
-           (!STRIDED || position * Offset(along.axis.stride) == start);
-  }
-};
-
-using Down = Slide<decltype(WindowAxes::h), STRIDED_H>;
-using Across = Slide<decltype(WindowAxes::w), STRIDED_W>;
-
 template <class Get>
 DEVICE State merged(State state, int first, int end, Get get) {
   _Pragma("unroll 8") for (int i = first; i < end; ++i) state = Reduce::merge(state, get(i));
   return state;
 }
 
-// COUNT neighbouring windows of at least COUNT positions. Each is a few positions, then the `middle` that they all
-// share, from COUNT - 1 up to `kernel`, and then a few more.
-template <int COUNT, class Get>
-DEVICE Several<State, COUNT> windows_around(State middle, Offset kernel, Get get) {
+// Neighbouring windows that are each a few of the `heads`, then the `middle` that they all share, then a few `tails`.
+template <int COUNT, class Head, class Tail>
+DEVICE Several<State, COUNT> windows_around(State middle, Head heads, Tail tails) {
   Several<State, COUNT> states;
   states[COUNT - 1] = middle;
-  UNROLLED_FOR(i, COUNT - 1) states[COUNT - 2 - i] = Reduce::merge(get(COUNT - 2 - i), states[COUNT - 1 - i]);
+  UNROLLED_FOR(i, COUNT - 1) states[COUNT - 2 - i] = Reduce::merge(heads(COUNT - 2 - i), states[COUNT - 1 - i]);
   State tail;
   UNROLLED_FOR(i, COUNT - 1) {
-    tail = i ? Reduce::merge(tail, get(kernel + i)) : get(kernel);
+    tail = i ? Reduce::merge(tail, tails(i)) : tails(0);
     states[i + 1] = Reduce::merge(states[i + 1], tail);
   }
   return states;
@@ -76,39 +44,6 @@ DEVICE Value shared_out(Value value, const WindowAxes& axes, Offset d, Offset h,
   }
 }
 
-// The strip's rows of results, as far as they come from column w of slice d of the source.
-DEVICE Column reduce_in_slice(const INPUT* source, const Strip& strip, const Sizes& sizes, Offset d, Offset w,
-                              bool real) {
-  const WindowAxes& axes = sizes.axes;
-  const Down down = {axes.h};
-  const Steps& steps = BACKWARD ? sizes.windows : sizes.cells;
-
-  const auto get = [&](Offset i, bool wanted = true) {
-    Offset h = strip.h - down.lead() + i;
-    const bool found = down.find_source(h) & real & wanted;
-    const INPUT* cell = source + offset_of(steps, d, h, w);
-    if (!found) return Reduce::identity();
-    const VALUE value = convert<VALUE>(*cell);
-    return Reduce::of(shared_out(value, axes, d, h, w), (d * axes.h.size() + h) * axes.w.size() + w);
-  };
-  if constexpr (ROWS_SHARE_MIDDLE) {
-    State middle = get(ROWS - 1);
-    ROLLED for (Offset start = ROWS; start < down.kernel(); start += LOADS_IN_FLIGHT) {
-      State cells[LOADS_IN_FLIGHT];
-      UNROLLED_FOR(i, LOADS_IN_FLIGHT) cells[i] = get(start + i, start + i < down.kernel());
-      UNROLLED_FOR(i, LOADS_IN_FLIGHT) middle = Reduce::merge(middle, cells[i]);
-    }
-    return windows_around<ROWS>(middle, down.kernel(), get);
-  } else {
-    Column column;
-    UNROLLED_FOR(row, ROWS) column[row] = get(row);
-    ROLLED for (Offset i = 1; i < down.kernel(); ++i) {
-      UNROLLED_FOR(row, ROWS) column[row] = Reduce::merge(column[row], get(row + i));
-    }
-    return column;
-  }
-}
-
 DEVICE Column no_cells() {
   Column column;
   UNROLLED_FOR(row, ROWS) column[row] = Reduce::identity();
@@ -119,15 +54,71 @@ DEVICE void merge_into(Column& column, const Column& other) {
   UNROLLED_FOR(row, ROWS) column[row] = Reduce::merge(column[row], other[row]);
 }
 
-// The same over all slices, for the column at `position` from the start of the strip's first window.
-DEVICE Column reduce_column(const INPUT* source, const Strip& strip, const Sizes& sizes, Offset position, bool wanted) {
+DEVICE const INPUT* rows_down(const INPUT* cell, int rows, Offset step) {
+  return sizeof(Offset) == 4 && rows ? ptx::stepped(cell, rows, step) : cell + rows * step;
+}
+
+// Column w of slice d of the source.
+struct SourceColumn {
+  const INPUT* source;
+  const SlidingStrip& strip;
+  const Sizes& sizes;
+  Offset d, w;
+  bool real;
+
+  // The states of the strip's COUNT sources from number `first`, of which those from `end` on are not wanted.
+  template <int COUNT>
+  DEVICE Several<State, COUNT> read(Offset first, Offset end) const {
+    const WindowAxes& axes = sizes.axes;
+    const Steps& steps = BACKWARD ? sizes.windows : sizes.cells;
+    const auto& down = strip.down;
+    const Mask<COUNT> mask(down.first_real() - first, real ? min(down.end_of_real(), end) - first : 0);
+    const Offset top = down.first_source + first * axes.h.dilation(), step = axes.h.dilation() * Offset(steps.h);
+    const INPUT* run = source + offset_of(steps, d, down.SPREAD ? 0 : top, w);
+    if (COUNT > 1) run = ptx::pinned(run);
+    Several<State, COUNT> states;
+    UNROLLED_FOR(i, COUNT) {
+      Offset h = first + i;
+      const bool is_source = down.find_source(h);
+      const bool found = down.SPREAD || COUNT == 1 ? is_source & real & (first + i < end) : mask.has(i);
+      const INPUT* cell = down.SPREAD ? run + h * Offset(steps.h) : rows_down(run, i, step);
+      const VALUE value = convert<VALUE>(found ? *cell : neutral_cell());
+      states[i] = Reduce::of(shared_out(value, axes, d, h, w), (d * axes.h.size() + h) * axes.w.size() + w);
+      if (LOCATED && !found) states[i] = Reduce::identity();
+    }
+    return states;
+  }
+
+  // The strip's rows of results, as far as they come from this column.
+  DEVICE Column reduce() const {
+    const Offset kernel = strip.down.kernel();
+    if constexpr (ROWS_SHARE_MIDDLE) {
+      const Column heads = read<ROWS>(0, ROWS), tails = read<ROWS>(kernel, kernel + ROWS - 1);
+      State middle = heads[ROWS - 1];
+      ROLLED for (Offset first = ROWS; first < kernel; first += MIDDLE_LOADS) {
+        const auto cells = read<MIDDLE_LOADS>(first, kernel);
+        UNROLLED_FOR(i, MIDDLE_LOADS) middle = Reduce::merge(middle, cells[i]);
+      }
+      return windows_around<ROWS>(middle, [&](int i) { return heads[i]; }, [&](int i) { return tails[i]; });
+    } else {
+      Column column = read<ROWS>(0, ROWS);
+      ROLLED for (Offset first = 1; first < kernel; ++first) merge_into(column, read<ROWS>(first, first + ROWS));
+      return column;
+    }
+  }
+};
+
+// The strip's rows of results, as far as they come from its source column number `position`, in all slices.
+DEVICE Column reduce_column(const INPUT* source, const SlidingStrip& strip, const Sizes& sizes, Offset position,
+                            bool wanted) {
   const auto& depth = sizes.axes.d;
-  const Across across = {sizes.axes.w};
-  Offset w = strip.w - across.lead() + position;
-  const bool real = across.find_source(w) && strip.real && wanted;
-  if (depth.UNIT) return reduce_in_slice(source, strip, sizes, 0, w, real);
+  Offset w = position;
+  const bool real = strip.across.find_source(w) && strip.real && wanted;
+  if (depth.UNIT) return SourceColumn{source, strip, sizes, 0, w, real}.reduce();
   Column column = no_cells();
-  const auto take = [&](Offset d, auto...) { merge_into(column, reduce_in_slice(source, strip, sizes, d, w, real)); };
+  const auto take = [&](Offset d, auto...) {
+    merge_into(column, SourceColumn{source, strip, sizes, d, w, real}.reduce());
+  };
   if constexpr (BACKWARD) {
     each_window(depth, strip.d, take);
   } else {
@@ -139,7 +130,7 @@ DEVICE Column reduce_column(const INPUT* source, const Strip& strip, const Sizes
 
 // Calls put(position, column) for the worker's share of the positions from `first` up to `end`.
 template <class Put>
-DEVICE void each_column(const INPUT* source, const Strip& strip, const Sizes& sizes, Offset first, Offset end,
+DEVICE void each_column(const INPUT* source, const SlidingStrip& strip, const Sizes& sizes, Offset first, Offset end,
                         Put put) {
   constexpr int TOGETHER = PATTERN_H == Pattern::Unit && PATTERN_D == Pattern::Unit ? LOADS_IN_FLIGHT : 1;
   ROLLED for (Offset start = first + strip.worker; start < end; start += TOGETHER * WORKERS) {
@@ -154,17 +145,17 @@ DEVICE void each_column(const INPUT* source, const Strip& strip, const Sizes& si
 
 // The window's width in shared memory. If it FOLDS, it is wider than the strip, and the columns that all the strip's
 // windows share are kept as just one for each worker.
-DEVICE int held_kernel(const Sizes& sizes) {
-  return FOLDS ? sizes.columns.value + WORKERS : Across{sizes.axes.w}.kernel();
+DEVICE int held_kernel(const SlidingStrip& strip, const Sizes& sizes) {
+  return FOLDS ? sizes.columns.value + WORKERS : strip.across.kernel();
 }
 
-DEVICE void reduce_columns(State* lines, const INPUT* source, const Strip& strip, const Sizes& sizes) {
+DEVICE void reduce_columns(State* lines, const INPUT* source, const SlidingStrip& strip, const Sizes& sizes) {
   const int pitch = sizes.pitch, columns = sizes.columns.value;
   const auto keep = [&](int at, const Column& column) {
     UNROLLED_FOR(row, ROWS) lines[(row * pitch + at) * LANES] = column[row];
   };
   if constexpr (FOLDS) {
-    const Offset kernel = Across{sizes.axes.w}.kernel(), folded = kernel - held_kernel(sizes);
+    const Offset kernel = strip.across.kernel(), folded = kernel - held_kernel(strip, sizes);
     Column shared = no_cells();
     each_column(source, strip, sizes, 0, pitch + folded, [&](Offset position, const Column& column) {
       if (position >= columns && position < kernel) return merge_into(shared, column);
@@ -177,7 +168,7 @@ DEVICE void reduce_columns(State* lines, const INPUT* source, const Strip& strip
 }
 
 // The state of each whole segment, by which a long middle takes a fraction of the reads.
-DEVICE void total_segments(State* totals, const State* lines, const Strip& strip, const Sizes& sizes) {
+DEVICE void total_segments(State* totals, const State* lines, const SlidingStrip& strip, const Sizes& sizes) {
   for (int segment = strip.worker; segment < ROWS * int(sizes.pitch) / SEGMENT; segment += WORKERS) {
     const State* cells = lines + segment * SEGMENT * LANES;
     State total = cells[0];
@@ -191,60 +182,75 @@ DEVICE Several<State, SEGMENT> reduce_segment(const State* lines, const State* t
   const int whole = USES_TOTALS ? kernel / SEGMENT : 1;
   State middle = merged(get(SEGMENT - 1), 1, whole, [&](int i) { return totals[(segment + i) * LANES]; });
   middle = merged(middle, whole * SEGMENT, kernel, get);
-  return windows_around<SEGMENT>(middle, kernel, get);
+  return windows_around<SEGMENT>(middle, get, [&](int i) { return get(kernel + i); });
 }
 
 DEVICE Offset tap_of(Offset cell, const Window& window, const Sizes& sizes) {
   const WindowAxes& axes = sizes.axes;
   const Offset row = divide(cell, sizes.width), d = divide(row, sizes.height);
   const Offset h = row - d * axes.h.size(), w = cell - row * axes.w.size();
-  return window.index_of(axes, axes.d.rank_in(window.d, d), h - window.h.cell, w - window.w.cell);
+  return window.index_of(axes, axes.d.rank_in(window.d, d), axes.h.rank_in(window.h, h), axes.w.rank_in(window.w, w));
 }
 
-DEVICE void store(OUTPUT* target, Index* indices, State state, const Strip& strip, const Sizes& sizes, Offset h,
-                  Offset w) {
+// Leaves each row's results in the place of its first columns. No later round of segments reads those.
+DEVICE void reduce_rows(State* lines, const State* totals, const SlidingStrip& strip, const Sizes& sizes) {
+  const u32 segments = ROWS * sizes.segments.value;
+  for (u32 first = 0; first < segments; first += WORKERS) {
+    u32 row = first + strip.worker;
+    const bool busy = row < segments;
+    const int within = sizes.segments.take(row), segment = row * (u32(sizes.pitch) / SEGMENT) + within;
+    Several<State, SEGMENT> states;
+    if (busy) states = reduce_segment(lines, totals, segment, held_kernel(strip, sizes));
+    __syncthreads();
+    if (busy)
+      UNROLLED_FOR(i, SEGMENT) lines[(segment * SEGMENT + i) * LANES] = states[i];
+  }
+}
+
+DEVICE void store_column(OUTPUT* target, Index* indices, const State* results, const SlidingStrip& strip,
+                         const Sizes& sizes, Offset w) {
   const WindowAxes& axes = sizes.axes;
-  if (!Down{axes.h}.find_result(h) || !Across{axes.w}.find_result(w) || !strip.real) return;
-  const Window window = window_at(axes, strip.d, h, w);
+  const Steps& steps = BACKWARD ? sizes.cells : sizes.windows;
   constexpr Reduction REMAINING = BACKWARD && !UNIFORM_DIVISOR ? Reduction::Sum : KIND;
-  target[offset_of(BACKWARD ? sizes.cells : sizes.windows, strip.d, h, w)] =
-      convert<OUTPUT>(pooled_value<REMAINING, OMIT, OUTPUT, Reduce>(state, window.divisor(axes)));
-  if constexpr (LOCATED) {
-    const Offset cell = position_of(state);
-    indices[offset_of(sizes.indices, strip.d, h, w)] = INDICES == Indices::Tap ? tap_of(cell, window, sizes) : cell;
+  UNROLLED_FOR(row, ROWS) {
+    Offset h = row;
+    if (!strip.down.find_result(h)) continue;
+    const State state = results[row * int(sizes.pitch) * LANES];
+    const Window window = window_at(axes, strip.d, h, w);
+    target[offset_of(steps, strip.d, h, w)] =
+        convert<OUTPUT>(pooled_value<REMAINING, OMIT, OUTPUT, Reduce>(state, window.divisor(axes)));
+    if constexpr (LOCATED) {
+      const Offset cell = position_of(state);
+      indices[offset_of(sizes.indices, strip.d, h, w)] = INDICES == Indices::Tap ? tap_of(cell, window, sizes) : cell;
+    }
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS)
     pool_wide(const INPUT* __restrict__ source, OUTPUT* __restrict__ target, Index* __restrict__ indices,
               const Sizes sizes) {
-  const Strip strip(sizes);
+  const SlidingStrip strip(sizes);
   source = strip.plane_in(source, BACKWARD ? sizes.windows : sizes.cells, BACKWARD ? WINDOWS_STEP_C : CELLS_STEP_C);
   target = strip.plane_in(target, BACKWARD ? sizes.cells : sizes.windows, BACKWARD ? CELLS_STEP_C : WINDOWS_STEP_C);
   if (LOCATED) indices = strip.plane_in(indices, sizes.indices, ARGMAX_STEP_C);
-  State *lines = strip.shared<State>(0), *results = strip.shared<State>(sizes.second_part);
-  State* totals = strip.shared<State>(sizes.third_part);
+  State *lines = strip.shared<State>(0), *totals = strip.shared<State>(sizes.second_part);
 
   reduce_columns(lines, source, strip, sizes);
+  __syncthreads();
   if constexpr (USES_TOTALS) {
-    __syncthreads();
     total_segments(totals, lines, strip, sizes);
+    __syncthreads();
   }
-  // A round of segments at a time. Their results change hands, so that neighbouring threads store neighbouring ones.
-  const u32 segments = ROWS * sizes.segments.value;
-  for (u32 first = 0; first < segments; first += WORKERS) {
-    __syncthreads();
-    if (u32 row = first + strip.worker; row < segments) {
-      const int segment = sizes.segments.take(row);
-      const auto states =
-          reduce_segment(lines, totals, row * (u32(sizes.pitch) / SEGMENT) + segment, held_kernel(sizes));
-      UNROLLED_FOR(i, SEGMENT) results[(strip.worker * SEGMENT + i) * LANES] = states[i];
-    }
-    __syncthreads();
-    _Pragma("unroll 3") for (int i = strip.worker; i < SEGMENT * min(segments - first, u32(WORKERS)); i += WORKERS) {
-      u32 row = first * SEGMENT + i;
-      const u32 column = sizes.columns.take(row);
-      store(target, indices, results[i * LANES], strip, sizes, strip.h + row, strip.w + column);
+  reduce_rows(lines, totals, strip, sizes);
+  __syncthreads();
+  constexpr int TOGETHER = ROWS == 1 ? 4 : 1;
+  ROLLED for (int first = strip.worker; first < int(sizes.columns.value) && strip.real; first += TOGETHER * WORKERS) {
+    UNROLLED_FOR(i, TOGETHER) {
+      const int column = first + i * WORKERS;
+      Offset w = column;
+      if (column < int(sizes.columns.value) && strip.across.find_result(w)) {
+        store_column(target, indices, lines + column * LANES, strip, sizes, w);
+      }
     }
   }
 }

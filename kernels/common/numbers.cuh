@@ -76,13 +76,18 @@ DEVICE Value lowest() {
 
 // sum / count, rounded to Output. It costs a few multiplications when `count` is a constant or is used often.
 // The correction keeps the mean of equal values exact, which a bare reciprocal does not.
+template <class Output>
+DEVICE float quotient(float sum, float count, float reciprocal) {
+  const float estimate = sum * reciprocal;
+  if constexpr (is_half<Output>) return estimate;
+  const float corrected = fmaf(fmaf(-estimate, count, sum), reciprocal, estimate);
+  return corrected == corrected ? corrected : estimate;
+}
+
 template <class Output, class Value>
 DEVICE Value quotient(Value sum, Value count) {
   if constexpr (is_same<Value, f32>) {
-    const float reciprocal = __fdividef(1.f, count), estimate = sum * reciprocal;
-    if constexpr (is_half<Output>) return estimate;
-    const float corrected = fmaf(fmaf(-estimate, count, sum), reciprocal, estimate);
-    return corrected == corrected ? corrected : estimate;
+    return quotient<Output>(sum, count, __fdividef(1.f, count));
   } else {
     return sum / count;
   }

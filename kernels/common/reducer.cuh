@@ -8,6 +8,7 @@
 //   value(state)     the sum or the extreme
 #pragma once
 #include "common/numbers.cuh"
+#include "ptx/approximate.cuh"
 #include "ptx/extremes.cuh"
 
 enum class Reduction { None, Max, Min, Avg, Sum };
@@ -122,6 +123,8 @@ DEVICE auto pooled_value(typename Reduce::State state, Divisor divisor) {
     return value;
   } else if constexpr (!is_float<Value>) {
     return quotient<Output>(Accumulator<Output>(value), Accumulator<Output>(divisor));
+  } else if constexpr (OMITTING && is_same<Value, f32>) {
+    return quotient<Output>(state.sum, f32(state.count), ptx::reciprocal(f32(state.count)));  // 0 / 0 is NaN
   } else if constexpr (OMITTING) {
     return quotient<Output>(value, Value(state.count));
   } else {

@@ -3,7 +3,6 @@
 #include "common/geometry.cuh"
 #include "common/vector.cuh"
 #include "pool/several.cuh"
-#include "ptx/overhang.cuh"
 
 // The offsets from `low` up to `high` are real. Those from `sure_low` up to `sure_high` are known to be so when the
 // kernel is compiled, which lets most checks fold away.
@@ -33,6 +32,12 @@ DEVICE Chunk repeated(Element cell) {
   return chunk;
 }
 
+// As `ending` in job.py, in elements: from an array's origin to just past its last cell in memory, and the furthest
+// that a thread reads beyond its own origin.
+struct Ending {
+  i64 end, reach;
+};
+
 // The steps are in elements, and of any sign. A chunk is CHUNK elements, and the origin of a run lies PHASE elements
 // into one. If RAGGED, a chunk may reach from a real pixel to beyond the end of its row.
 template <class Element, i64 PIXEL_STEP, i64 CHANNEL_STEP, int CHUNK, int PHASE, bool RAGGED>
@@ -40,11 +45,30 @@ struct Pixels {
   using Cell = Element;
   using Chunk = Vector<Element, CHUNK>;
   static constexpr i64 STEP = PIXEL_STEP, STEP_OF_CHANNEL = CHANNEL_STEP;
+  static constexpr bool OVERHANGS = RAGGED && CHUNK > 1;
+
+  // The chunk in which the array ends. A whole load could overhang the allocation, so its cells stand in for one.
+  struct Last {
+    const Element* start = nullptr;
+    Chunk cells = {};
+  };
+
+  DEVICE static Last last_chunk(const Element* array, Ending ending, const Element* origin) {
+    Last last;
+    if constexpr (OVERHANGS) {
+      const int count = u32(u64(array + ending.end)) % Chunk::BYTES / sizeof(Element);
+      last.start = array + (ending.end - count);
+      if (origin + ending.reach >= last.start) {
+        last.cells = Chunk::of([&](int i) { return i < count ? last.start[i] : Element{}; });
+      }
+    }
+    return last;
+  }
 
   // Pixels FIRST to FIRST + COUNT. They are visited in the order of their addresses, so each chunk is loaded once.
   // Unless MASKED, those outside the row may come back as anything.
-  template <class Value, int FIRST, int COUNT, bool MASKED, bool GLOBAL = true>
-  DEVICE static auto read(const Element* origin, Bounds columns, bool wanted, Element padding) {
+  template <class Value, int FIRST, int COUNT, bool MASKED, bool GLOBAL = true, class Columns>
+  DEVICE static auto read(const Element* origin, Columns columns, bool wanted, Element padding, const Last& last = {}) {
     Several<Several<Value, CHANNELS>, COUNT> run;
     Chunk chunk;
     i64 loaded = RUN_TIME;
@@ -58,8 +82,9 @@ struct Pixels {
           loaded = offset - within;
           const int further = min(pixels_after(within, channels_done), COUNT - 1 - pixels_done);
           const int first = FIRST + j - (PIXEL_STEP < 0 ? further : 0);
-          chunk = repeated<Chunk>(padding);
-          if (wanted && columns.meets(first, first + further)) chunk = load<GLOBAL>(origin + loaded);
+          const bool is_last = OVERHANGS && GLOBAL && origin + loaded == last.start;
+          chunk = OVERHANGS && GLOBAL && wanted ? last.cells : repeated<Chunk>(padding);
+          if (wanted && columns.meets(first, first + further) && !is_last) chunk = Chunk::load(origin + loaded);
         }
         const bool real = !(RAGGED && MASKED) || columns.has(FIRST + j);
         run[j][c] = real ? chunk.template get<Value>(within) : convert<Value>(padding);
@@ -69,8 +94,8 @@ struct Pixels {
   }
 
   // Stores value(j, c) for the first COUNT pixels. Each chunk is wholly real or wholly outside.
-  template <int COUNT, bool GLOBAL = true, class Source>
-  DEVICE static void write(Element* origin, Bounds columns, bool wanted, Source value) {
+  template <int COUNT, bool GLOBAL = true, class Columns, class Source>
+  DEVICE static void write(Element* origin, Columns columns, bool wanted, Source value) {
     static_assert(PHASE == 0 && COUNT * CHANNELS % CHUNK == 0);
     UNROLLED_FOR(q, COUNT * CHANNELS / CHUNK) {
       const int first = q * CHUNK, j = first / CHANNELS;
@@ -81,12 +106,6 @@ struct Pixels {
   }
 
  private:
-  template <bool GLOBAL>
-  DEVICE static Chunk load(const Element* from) {
-    if constexpr (RAGGED && GLOBAL) return {ptx::load_overhanging(reinterpret_cast<const Bits<Chunk::BYTES>*>(from))};
-    return Chunk::load(from);
-  }
-
   // How many more pixels start in the chunk in which the current channel lies at `within`.
   DEVICE static int pixels_after(int within, int channels_done) {
     constexpr i64 PIXEL = magnitude(PIXEL_STEP), CHANNEL = magnitude(CHANNEL_STEP);

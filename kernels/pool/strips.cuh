@@ -12,22 +12,25 @@ constexpr int WORKERS = THREADS / LANES;  // for each channel
 struct Sizes {
   WindowAxes axes;
   Divider groups, strips, bands, slices, planes;  // of the grid
+  Divider column_phases, row_phases;              // of the grid too: a strip may take only every n-th column and row
   Divider segments, columns;                      // of a strip's results
   Divider height, width;                          // of the cells
   i64 rows, pitch, channels;                      // `pitch` is the columns of a row in shared memory
-  i64 second_part, third_part;                    // of shared memory, in bytes from its start
+  i64 second_part;                                // of shared memory, in bytes from its start
   Steps cells, windows, indices;
 };
 
 struct Strip {
-  u32 n, plane, channel, lane, worker;
-  Offset d, h, w;  // of the first result
+  u32 n, plane, channel, lane, worker, column_phase, row_phase;
+  Offset d, h, w;  // of the first result, among those of its phase
   bool real;       // whether the thread has a channel
 
   DEVICE explicit Strip(const Sizes& sizes) : lane(threadIdx.x % LANES), worker(threadIdx.x / LANES) {
     u32 block = blockIdx.x;
     channel = sizes.groups.take(block) * LANES + lane;
+    column_phase = sizes.column_phases.take<PHASES_W>(block);
     w = Offset(sizes.strips.take(block)) * Offset(sizes.columns.value);
+    row_phase = sizes.row_phases.take<PHASES_H>(block);
     h = Offset(sizes.bands.take(block)) * Offset(sizes.rows);
     d = sizes.slices.take(block);
     plane = sizes.planes.take<PLANES>(block);

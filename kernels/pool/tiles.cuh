@@ -16,6 +16,7 @@ struct Sizes {
   Divider planes;  // of a sample
   i64 samples;
   Steps cells, windows, indices;
+  Ending cells_end, windows_end, indices_end;
 };
 
 // Along one axis of an array of LENGTH, tile t touches COUNT positions from t * STEP + FIRST. The offsets below
@@ -25,13 +26,13 @@ struct Reach {
   static constexpr int STEP = STEP_, FIRST = FIRST_, COUNT = COUNT_, BOX_COUNT = (BOX - 1) * STEP + COUNT;
   static constexpr i64 LENGTH = LENGTH_;
   static constexpr int SURE = LENGTH == RUN_TIME ? LEAST_SURE : LENGTH - (TILES - 1) * STEP;
-  using Offset = Either<LENGTH == RUN_TIME, i64, int>;
+  using Offset = Either<LENGTH == RUN_TIME && LONG_AXES, i64, int>;
 
   DEVICE static Offset origin(u32 tile) { return Offset(tile) * STEP; }
 
   DEVICE static Bounds bounds(u32 tile, i64 length) {
     const Offset start = origin(tile), left = known<LENGTH, Offset>(length) - start;
-    if constexpr (LENGTH != RUN_TIME) return {-int(start), int(left), 0, SURE};
+    if constexpr (sizeof(Offset) == 4) return {-int(start), int(left), 0, SURE};
     return {-int(min(start, Offset(Bounds::FAR))), int(min(left, Offset(Bounds::FAR))), 0, SURE};
   }
 };
@@ -92,7 +93,7 @@ struct TilePlace {
 // This thread's tile and, where the blocks are boxes of tiles, the box's first one.
 struct Assignment {
   TilePlace tile = {}, corner = {};
-  bool idle = false;
+  bool idle = false;  // past an edge. In a box such a thread still helps to stage, and reaches the barriers.
 
   DEVICE explicit Assignment(const Sizes& sizes) { BOXED ? take_from_box(sizes) : take_in_turn(sizes); }
 
@@ -107,7 +108,6 @@ struct Assignment {
     idle = tile.n >= u32(sizes.samples);
   }
 
-  // Threads past an edge repeat the last tile, since all must reach the barriers.
   DEVICE void take_from_box(const Sizes& sizes) {
     u32 block = blockIdx.x, thread = threadIdx.x;
     take_parts(corner, block, sizes);
@@ -117,7 +117,8 @@ struct Assignment {
     tile.w = within_box<Width>(corner.w, thread, sizes.axes[2]);
     tile.h = within_box<Height>(corner.h, thread, sizes.axes[1]);
     tile.d = within_box<Depth>(corner.d, thread, sizes.axes[0]);
-    tile.n = BOX_N == 1 ? corner.n : min(corner.n + thread, u32(sizes.samples) - 1);
+    tile.n = BOX_N == 1 ? corner.n : corner.n + thread;
+    if (BOX_N > 1) idle |= tile.n >= u32(sizes.samples);
   }
 
   DEVICE static void take_parts(TilePlace& place, u32& number, const Sizes& sizes) {
@@ -127,8 +128,11 @@ struct Assignment {
   }
 
   template <class Along>
-  DEVICE static u32 within_box(u32 first, u32& thread, const AxisSizes& axis) {
-    return min(first + take_digit(thread, Along::BOX), known<Along::TILES, u32>(axis.tiles) - 1);
+  DEVICE u32 within_box(u32 first, u32& thread, const AxisSizes& axis) {
+    const u32 number = first + take_digit(thread, Along::BOX);
+    constexpr bool MAY_OVERHANG = Along::BOX > 1 && (Along::TILES == RUN_TIME || Along::TILES % Along::BOX);
+    if (MAY_OVERHANG) idle |= number >= known<Along::TILES, u32>(axis.tiles);
+    return number;
   }
 };
 

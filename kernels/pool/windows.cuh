@@ -14,6 +14,24 @@ DEVICE Offset divide(Offset number, const Divider& by) {
   return sizeof(Offset) == 4 ? Offset(by.quotient(number)) : number / Offset(by.value);
 }
 
+// Which of COUNT positions lie from `low` up to `high`, as bits. One instruction turns seven bits into predicates,
+// where each position would take two comparisons.
+template <int COUNT>
+struct Mask {
+  static_assert(COUNT <= 32);
+  u32 bits;
+
+  DEVICE Mask(Offset low, Offset high) : bits(below(high) & ~below(low)) {}
+  DEVICE bool is_whole() const { return bits == below(COUNT); }
+  DEVICE bool meets(int first, int last) const { return bits & ((2u << last) - (1u << first)); }
+  DEVICE bool has(int position) const { return meets(position, position); }
+
+ private:
+  DEVICE static u32 below(Offset end) {
+    return (Either<(COUNT < 32), u32, u64>(1) << int(max(min(end, Offset(COUNT)), Offset(0)))) - 1;
+  }
+};
+
 // The real cells of a window along one axis, as `Span` has them.
 struct Run {
   Offset cell, tap, count, padded_count;

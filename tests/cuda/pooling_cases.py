@@ -105,8 +105,17 @@ def large_windows(rng, gradient=False):
 def wide_windows(rng, gradient=False, kinds=("max", "min", "avg", "sum")):
     rank = pick(rng, 1, 2, 2, 2, 3)
     kernels = {1: (20, 61, 300), 2: (1, 3, 9, 16, 21, 64), 3: (2, 5, 8)}[rank]
-    sizes, keywords = sliding(rng, rank, kernels, (1, 1, 1, 2, 3), slack={1: 500, 2: 30, 3: 6}[rank])
+    sizes, keywords = sliding(rng, rank, kernels, (1, 1, 1, 2, 3), (1, 1, 1, 2, 3), {1: 500, 2: 30, 3: 6}[rank])
     return call(rng, sizes, keywords, gradient, kinds, channels=(1, 1, 2, 3, 5, 8))
+
+
+def deep_windows(rng, gradient=False):
+    """Those that need no position or count."""
+    sizes, keywords = sliding(rng, 3, (1, 1, 3, 5, 7), (1, 1, 2), (1, 1, 1, 2), 5)
+    kinds = ("avg", "sum") if gradient else ("max", "min", "avg", "sum")
+    op, x, keywords = call(rng, sizes, keywords, gradient, kinds, channels=(1, 1, 3, 8))
+    unsuited = "return_indices" if "return_indices" in keywords else "nan_policy"
+    return op, x, {name: value for name, value in keywords.items() if name != unsuited}
 
 
 def check_last_window(gpu, kernel, shape, size, stride):

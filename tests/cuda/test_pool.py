@@ -35,10 +35,11 @@ def test_random_gradients(gpu, seed):
     [
         ((3, 5, 13, 11), False, STAGED | {"height": 4, "width": 3}),
         ((1, 2, 45, 35), False, STAGED | {"height": 2, "width": 1, "threads": 32}),
-        ((1, 3, 70, 261), True, STAGED | {"height": 4, "width": 3, "channels": 1}),
+        ((1, 3, 70, 261), True, STAGED | {"height": 4, "width": 3, "channels": 1, "overwrites": False}),
+        ((2, 1, 6, 300), False, STAGED | {"height": 2, "width": 2, "overwrites": True}),
         ((2, 2, 5, 9, 7), False, STAGED | {"depth": 2, "height": 2, "width": 2}),
     ],
-    ids=["whole planes", "parts of rows", "run-time sizes", "volumes"],
+    ids=["whole planes", "parts of rows", "results apart", "run-time sizes", "volumes"],
 )
 def test_staging_in_every_thread_order(gpu, shape, last, tile):
     op = gp.max_pool2d if len(shape) == 4 else gp.max_pool3d
@@ -84,6 +85,13 @@ def test_the_gradient_of_a_wide_average_is_a_pooling(gpu):
     gpu.check_gradients(
         gp.avg_pool2d, image((1, 2, 21, 24), holes=False), (5, 7), 1, [(1, 4), (3, 0)], **FIRST, kernel="pool_backward"
     )
+
+
+@pytest.mark.parametrize(("kernel", "tile"), [("pool", STAGED), ("pool", STRAIGHT | {"width": 8}), ("pool_bins", {})])
+def test_an_array_may_end_within_a_chunk(gpu, kernel, tile):
+    """The emulator, like compute-sanitizer, allows no read beyond an allocation's last byte."""
+    for length in (322, 333, 335):
+        gpu.check(gp.max_pool1d, np.arange(length).astype("u1"), 8, 2, ceil_mode=True, kernel=kernel, tile=tile)
 
 
 def test_a_strided_result_leaves_its_gaps_alone(gpu):

@@ -32,6 +32,14 @@ def test_teams_and_parts_agree_on_the_first_maximum(gpu, channels, members, part
     gpu.check(gp.adaptive_max_pool2d, x, (1, 2), True, kernel="pool_bins", tile=tile, orders=ALL_ORDERS, **FIRST)
 
 
+@pytest.mark.parametrize(("samples", "sizes", "outs"), [(37, (13, 13), 6), (5, (9, 43), (2, 3)), (3, (8, 32), 1)])
+def test_a_thread_takes_several_samples(gpu, samples, sizes, outs):
+    x = cases.image(np.random.default_rng(0), (samples, 1, *sizes), "f2", False, view="dense")
+    keywords = FIRST | {"tile": {"repeats": 4}}
+    gpu.check(gp.adaptive_max_pool2d, x, outs, True, kernel="pool_bins", **keywords)
+    gpu.check_gradients(gp.adaptive_max_pool2d, x, outs, kernel="pool_bins_backward", **keywords)
+
+
 @pytest.mark.parametrize(("fill", "nan_policy"), [(-np.inf, "propagate"), (np.nan, "omit")])
 def test_the_cells_beside_a_window_never_get_the_index(gpu, fill, nan_policy):
     x = np.full((1, 2, 30, 45), fill, "f2")
@@ -60,8 +68,10 @@ def test_a_part_of_an_adaptive_axis_keeps_its_windows(gpu):
     assert_close(gp.asnumpy(got), np.stack(want, -1))
 
 
-def test_a_window_of_only_padding_reads_nothing(gpu):
-    gpu.check(gp.sum_pool1d, np.ones((1, 1, 21), "f4"), 9, 9, 40, kernel="pool_bins")
+@pytest.mark.parametrize("kernel", ["pool", "pool_wide", "pool_bins"])
+def test_a_window_of_only_padding_reads_nothing(gpu, kernel):
+    gpu.check(gp.sum_pool1d, np.ones((1, 1, 21), "f4"), 9, 9, 40, kernel=kernel)
+    gpu.check(gp.avg_pool1d, np.ones((1, 1, 21), "u1"), 9, 9, 40, nan_policy="omit", kernel=kernel)
 
 
 def test_a_long_sum_keeps_its_digits(gpu):

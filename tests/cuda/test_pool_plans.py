@@ -54,6 +54,8 @@ ROUTES = [
     (sliding("avg", (4000, 4000), 100, 100), 12, "pool_bins", "pool_bins_backward"),
     (sliding("avg", (4096, 4096), 101, 1, 50), 1, "pool_wide", "pool_wide"),
     (sliding("max", (10**7,), 2001, 1), 1, "pool_wide", "pool_wide_argmax"),
+    (sliding("avg", (4096, 4096), 31, 1, 30, 2), 1, "pool_wide", "pool_wide"),
+    (sliding("avg", (500, 300, 300), (101, 1, 1), 1), 1, "pool_wide", "pool_wide"),
 ]
 
 

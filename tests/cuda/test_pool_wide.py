@@ -1,4 +1,4 @@
-"""pool_wide.cu and pool_wide_argmax.cu: wide windows that overlap much."""
+"""pool_wide.cu and pool_wide_argmax.cu: wide windows that overlap much, and the two passes of deep ones."""
 
 import numpy as np
 import pytest
@@ -25,6 +25,19 @@ def test_random_calls(gpu, seed):
 def test_random_gradients(gpu, kernel, kinds, seed):
     op, x, keywords = cases.wide_windows(np.random.default_rng(100 + seed), True, kinds)
     gpu.check_gradients(op, x, kernel=kernel, **keywords)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_deep_windows(gpu, seed):
+    gradient = seed % 3 == 0
+    op, x, keywords = cases.deep_windows(np.random.default_rng(seed), gradient)
+    (gpu.check_gradients if gradient else gpu.check)(op, x, kernel="pool_passes", **keywords)
+
+
+def test_two_passes_round_once(gpu):
+    """Each slice's sum is beyond float16."""
+    got = gpu.check(gp.avg_pool3d, np.full((1, 1, 8, 9, 9), 60_000, "f2"), 5, 1, kernel="pool_passes")
+    assert (got == 60_000).all()
 
 
 @pytest.mark.parametrize("folds", [False, True])

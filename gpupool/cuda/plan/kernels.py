@@ -10,6 +10,7 @@ from gpupool.cuda.plan.pooling import (
     pool_bins,
     pool_bins_backward,
     pool_general,
+    pool_passes,
     pool_wide,
     pool_wide_argmax,
 )
@@ -24,9 +25,10 @@ from gpupool.cuda.plan.weight_grad import (
 
 CONVOLUTION: tuple[ModuleType, ...] = (conv_wgmma, conv_wide, conv_toeplitz, conv_mma, conv_direct, conv_general)
 SPREAD_CONVOLUTION: tuple[ModuleType, ...] = (conv_direct, conv_general)
-POOLING: tuple[ModuleType, ...] = (pool, pool_wide, pool_bins, pool_general)
+POOLING: tuple[ModuleType, ...] = (pool, pool_passes, pool_wide, pool_bins, pool_general)
 UNPOOLING: tuple[ModuleType, ...] = (
     pool_backward,
+    pool_passes,
     pool_wide,
     pool_wide_argmax,
     pool_bins_backward,

@@ -1,6 +1,7 @@
 """A pooling step, forward or backward, in the one shape that the tuned kernels share."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -84,11 +85,11 @@ class Job:
     @property
     def overlap(self) -> float:
         """How many windows hold a cell."""
-        return math.prod(map(_windows_over_a_cell, self.axes))
+        return math.prod(map(windows_over_a_cell, self.axes))
 
     @property
     def overlap_within_slices(self) -> float:
-        return math.prod(map(_windows_over_a_cell, self.axes[1:]))
+        return math.prod(map(windows_over_a_cell, self.axes[1:]))
 
     @property
     def uniform_divisor(self) -> int:
@@ -99,7 +100,7 @@ class Job:
         return [(view or self.windows).steps[:PIXEL] for view in self.arrays]
 
 
-def _windows_over_a_cell(axis: Axis) -> float:
+def windows_over_a_cell(axis: Axis) -> float:
     return max(axis.kernel * axis.out / axis.reach, 1)
 
 
@@ -107,7 +108,9 @@ def forward_job(step: PoolStep, gpu: Gpu) -> Job:
     """The extremes of 16-bit channels are taken two at a time where they can be."""
     problem = step.problem
     if problem.omit and not dtypes.is_float(step.x.dtype):
-        require(not any(axis.has_empty_window() for axis in problem.axes), "a window holds only padding")
+        # An average of no cells is 0 / 0, which is NaN as it should be.
+        has_empty_window = any(axis.has_empty_window() for axis in problem.axes)
+        require(problem.kind == "avg" or not has_empty_window, "a sum of integers would have to be NaN")
         problem = replace(problem, omit=False, count_padding=False)
     x, y, indices = _in_planes(step.channels_last, step.x, step.y, step.indices)
     types = dict(replace(step, problem=problem).reducer_constants())
@@ -167,6 +170,13 @@ def pixel_constants(name: str, view: View, chunk: int, ragged: bool = False, ali
     phase = 0 if aligned else (view.skew + view.offset) // view.itemsize % chunk
     values = constants(STEP_W=view.steps[WIDTH], STEP_C=view.steps[PIXEL], CHUNK=chunk, PHASE=phase, RAGGED=ragged)
     return prefixed(name, values)
+
+
+def ending(view: View, reached: Sequence[int]) -> tuple[int, int]:
+    """An `Ending` of pixels.cuh, for threads that read at most so many positions from their origin along each axis."""
+    last = sum((extent - 1) * max(step, 0) for extent, step in zip(view.shape, view.steps, strict=True))
+    reach = sum(count * abs(step) for count, step in zip(reached, view.steps[DEPTH:PIXEL], strict=True))
+    return last + 1, reach + view.extent(PIXEL)
 
 
 def chunks_end_with_rows(view: View, chunk: int) -> bool:

@@ -1,5 +1,6 @@
 """Plans pool_bins.cu, which takes large and uneven windows, and costs a read of each cell for each window."""
 
+import math
 from dataclasses import dataclass, replace
 
 from gpupool.cuda.plan.gpu import WARP, Gpu
@@ -14,15 +15,15 @@ from gpupool.cuda.plan.launch import (
     power_of_two_below,
     require,
 )
-from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, forward_job
-from gpupool.cuda.plan.pooling.units import Units, cut, unit_constants, unit_words
+from gpupool.cuda.plan.pooling.job import PIXEL, PLANES, WIDTH, Job, forward_job
+from gpupool.cuda.plan.pooling.units import Units, cut, spread, unit_constants, unit_words
 from gpupool.cuda.plan.pooling.windows import pattern, with_long_rows
 from gpupool.cuda.plan.steps import REDUCER_STATE, PoolStep
 from gpupool.problem import ceil_div
 
 _THREADS = 256
 _BYTES_IN_FLIGHT = 64  # of a thread
-_MOST_LOADS = 12
+_MOST_LOADS = 16
 _MOST_LANES = 16
 _MOST_UNITS_OF_A_THREAD = 256  # more would lose digits in one chain of additions
 _MOST_PARTS = 2**16 - 1  # of a grid's second axis
@@ -30,32 +31,35 @@ _MOST_PARTS = 2**16 - 1  # of a grid's second axis
 
 @dataclass(frozen=True)
 class Team:
-    """A window goes to `parts` blocks, and in each to `members` threads: a power of two."""
+    """A window goes to `parts` blocks, and in each to `members` threads (a power of two) of `repeats` samples."""
 
     members: int
     parts: int
+    repeats: int
 
 
 def plan(step: PoolStep, context: Context) -> list[Launch]:
     job = with_long_rows(_ascending(forward_job(step, context.gpu)))
-    units = cut(job)
+    units = cut(job, context.gpu)
     items = job.axes[0].kernel * job.axes[1].kernel * units.count
     vectors = job.channels // units.channels
     lanes = even_part(vectors, _MOST_LANES)
-    batch = min(max(_BYTES_IN_FLIGHT // (units.cells * job.cells.itemsize), 1), _MOST_LOADS, items)
+    most_units = max(_MOST_LOADS // (units.repeats * units.cells // units.chunk), 1)
+    batch = min(max(_BYTES_IN_FLIGHT // (units.repeats * units.cells * job.cells.itemsize), 1), most_units, items)
     team = context.tile(_team(job, units, items, lanes, batch, context.gpu))
+    units = replace(units, repeats=team.repeats)
     if job.is_small:
         batch = even_part(ceil_div(items, team.members * team.parts), batch)
     lanes = min(lanes, _THREADS // team.members) if team.members > 1 else 1
     groups = ceil_div(vectors, lanes)
-    teams = job.windows.size // job.channels * groups
+    teams = spread(job, units) * math.prod(job.windows.shape[PLANES:PIXEL]) * groups
     require(items < 2**30 and teams * lanes + _THREADS <= LARGEST_INT, "there are too many units")
 
     teams_of_a_block = _THREADS // (lanes * team.members)
     blocks, threads = ceil_div(teams, teams_of_a_block), teams_of_a_block * lanes * team.members
     split = team.parts > 1
     states = (
-        context.scratch((team.parts, blocks * teams_of_a_block * lanes, units.channels), REDUCER_STATE)
+        context.scratch((team.parts, blocks * teams_of_a_block * lanes, units.repeats * units.channels), REDUCER_STATE)
         if split
         else None
     )
@@ -105,13 +109,14 @@ def _flipped(job: Job, axis: int, cells: int) -> Job:
 
 def _team(job: Job, units: Units, items: int, lanes: int, batch: int, gpu: Gpu) -> Team:
     """Enough members to read whole cache lines and to fill the GPU a few times, while each has a batch of units."""
-    results = job.windows.size // units.channels
+    results = ceil_div(job.windows.size, units.channels * units.repeats)
     resident = gpu.multiprocessors * gpu.resident_threads
     to_coalesce = min(units.count, WARP) if job.has_narrow_pixels else 1
     to_keep_digits = ceil_div(items, _MOST_UNITS_OF_A_THREAD)
     wanted = power_of_two_above(max(to_coalesce, ceil_div(2 * resident, results), to_keep_digits))
-    members = min(wanted, power_of_two_below(items // batch), power_of_two_below(_THREADS // lanes))
+    least_units = max(batch, units.repeats)  # which repay merging the members' states
+    members = min(wanted, power_of_two_below(items // least_units), power_of_two_below(_THREADS // lanes))
     # A second launch repays itself only where the memory would otherwise be idle.
     to_fill = ceil_div(resident, results * members) if 4 * results * members < resident else 1
     parts = max(min(to_fill, items // (2 * batch * members)), ceil_div(to_keep_digits, members), 1)
-    return Team(members, min(parts, _MOST_PARTS))
+    return Team(members, min(parts, _MOST_PARTS), units.repeats)

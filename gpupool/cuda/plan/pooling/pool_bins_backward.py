@@ -3,8 +3,8 @@
 import math
 
 from gpupool.cuda.plan.launch import LARGEST_INT, Context, Launch, constants, counted, require
-from gpupool.cuda.plan.pooling.job import WIDTH, backward_job
-from gpupool.cuda.plan.pooling.units import cut, unit_constants, unit_words
+from gpupool.cuda.plan.pooling.job import PLANES, WIDTH, backward_job
+from gpupool.cuda.plan.pooling.units import cut, spread, unit_constants, unit_words
 from gpupool.cuda.plan.pooling.windows import with_long_rows
 from gpupool.cuda.plan.steps import UnpoolStep
 from gpupool.problem import ceil_div
@@ -14,9 +14,9 @@ _THREADS = 256
 
 def plan(step: UnpoolStep, context: Context) -> list[Launch]:
     job = with_long_rows(backward_job(step))
-    units = cut(job)
+    units = context.tile(cut(job, context.gpu))
     groups = job.channels // units.channels
-    threads = math.prod(job.cells.shape[:WIDTH]) * units.count * groups
+    threads = spread(job, units) * math.prod(job.cells.shape[PLANES:WIDTH]) * units.count * groups
     require(threads + _THREADS <= LARGEST_INT, "there are too many units")
     launch = Launch(
         "pool_bins_backward.cu",
@@ -26,6 +26,6 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
         _THREADS,
         job.arrays,
         unit_words(job, units, groups),
-        summary=f"{counted(units.cells, 'cell')} to a thread",
+        summary=f"{counted(units.repeats * units.cells, 'cell')} to a thread",
     )
     return [launch]

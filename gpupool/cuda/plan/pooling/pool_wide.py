@@ -7,7 +7,8 @@ from gpupool.cuda.plan.pooling import strips
 from gpupool.cuda.plan.pooling.job import Job, backward_job, forward_job
 from gpupool.cuda.plan.pooling.strips import Design, Needs, Strip
 from gpupool.cuda.plan.pooling.windows import needs_long_offsets
-from gpupool.cuda.plan.steps import PoolStep, UnpoolStep, are_plain
+from gpupool.cuda.plan.steps import PoolStep, UnpoolStep
+from gpupool.problem import Axis, ceil_div
 
 _LEAST_OVERLAP = 6  # below which reading each window anew costs less
 _SEGMENTS = (15, 7, 3, 1)  # odd, which spreads a warp over the banks of shared memory
@@ -18,12 +19,12 @@ def plan(step: PoolStep | UnpoolStep, context: Context) -> list[Launch]:
     job = forward_job(step, context.gpu) if isinstance(step, PoolStep) else backward_job(step)
     _, height, width = job.axes
     require(not (job.backward and job.indices), "it is the gradient of an extreme")
-    require(are_plain((height, width)), "the windows are uneven or dilated")
+    require(not (height.bins or width.bins), "the windows are uneven")
     context.prefer(job.overlap_within_slices >= _LEAST_OVERLAP, "the windows overlap little")
 
     state_bytes = _state_bytes(job)
-    high, wide = (axis.size if job.backward else (axis.out - 1) * axis.stride + 1 for axis in (height, width))
-    design = Design(high, wide, functools.partial(_needs, job.axes[2].kernel, state_bytes))
+    high, wide = (_positions(job, axis) for axis in (height, width))
+    design = Design(high, wide, functools.partial(_needs, width.kernel, state_bytes), (height.dilation, width.dilation))
     segment = next(length for length in _SEGMENTS if length <= width.kernel)
     tallest = min(max(height.kernel, 8), 128 // state_bytes, 2 * high - 1)
     foldings = (False, True) if width.kernel >= 2 * _LONG_WINDOW else (False,)
@@ -34,6 +35,7 @@ def plan(step: PoolStep | UnpoolStep, context: Context) -> list[Launch]:
         BACKWARD=job.backward,
         ROWS=strip.rows,
         ROWS_SHARE_MIDDLE=strip.rows <= height.kernel,
+        MIDDLE_LOADS=4 if height.kernel - strip.rows <= 8 else 16,
         USES_TOTALS=width.kernel >= _LONG_WINDOW,
         FOLDS=strip.folds,
         STRIDED_H=height.stride > 1,
@@ -43,16 +45,19 @@ def plan(step: PoolStep | UnpoolStep, context: Context) -> list[Launch]:
     return [strips.launch("pool_wide", job, design, strip, context.gpu, own)]
 
 
+def _positions(job: Job, axis: Axis) -> int:
+    """At which one phase of the box stops."""
+    return ceil_div(axis.size if job.backward else (axis.out - 1) * axis.stride + 1, axis.dilation)
+
+
 def _needs(kernel: int, state_bytes: int, strip: Strip) -> Needs:
     held = strip.columns + strip.workers if strip.folds else kernel
     pitch = round_up(strip.columns + held - 1, strip.segment)
     totals = strip.rows * pitch // strip.segment if kernel >= _LONG_WINDOW else 0
-    lines, results, totals = (
-        n * strip.lanes * state_bytes for n in (strip.rows * pitch, strip.workers * strip.segment, totals)
-    )
+    lines, totals = (states * strip.lanes * state_bytes for states in (strip.rows * pitch, totals))
     registers = 32 + max(strip.rows * (3 + strip.folds), 16) * state_bytes // 4
     reads = 4 * strip.segment + (held // strip.segment if totals else held)
-    return Needs(pitch, (lines, results, totals), registers, pitch + kernel - held, reads)
+    return Needs(pitch, (lines, totals), registers, pitch + kernel - held, reads)
 
 
 def _state_bytes(job: Job) -> int:

@@ -21,7 +21,7 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
     def needs(strip: Strip) -> Needs:
         pitch = min((strip.columns + width.span - 2) // width.stride + 1, width.out) | 1
         cells = strip.rows * strip.lanes
-        parts = cells * pitch * 2 * sum_bytes, cells * strip.columns * sum_bytes, 0
+        parts = cells * pitch * 2 * sum_bytes, cells * strip.columns * sum_bytes
         return Needs(pitch, parts, 64, pitch, 2 * min(strip.segment + width.span, width.size) // width.stride)
 
     design = Design(height.size, width.size, needs)

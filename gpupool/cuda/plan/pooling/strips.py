@@ -17,6 +17,7 @@ from gpupool.cuda.plan.launch import (
     divider,
     even_part,
     flatten,
+    known,
     power_of_two_below,
     require,
     round_up,
@@ -55,18 +56,22 @@ class Needs(NamedTuple):
     """What a strip takes. `pitch` is the columns of a row in shared memory, whose `parts` are in bytes."""
 
     pitch: int
-    parts: tuple[int, int, int]
+    parts: tuple[int, int]
     registers: int
     columns_read: int
     reads_of_a_segment: int
 
 
 class Design(NamedTuple):
-    """What a kernel says of itself: the height and width of its results, and what each strip `needs`."""
+    """What a kernel says of itself: the height and width of its results, and what each strip `needs`.
+
+    With several `phases` along the height or the width, a strip takes every n-th result, and the sizes are one phase's.
+    """
 
     height: int
     width: int
     needs: Callable[[Strip], Needs]
+    phases: tuple[int, int] = (1, 1)
 
 
 def choose(job: Job, design: Design, shapes: Sequence[Strip], context: Context) -> Strip:
@@ -124,7 +129,7 @@ def _grid(job: Job, design: Design, strip: Strip) -> list[int]:
 
 
 def _block_count(job: Job, design: Design, strip: Strip) -> int:
-    return math.prod(_grid(job, design, strip))
+    return math.prod(_grid(job, design, strip)) * math.prod(design.phases)
 
 
 def launch(name: str, job: Job, design: Design, strip: Strip, gpu: Gpu, own: Constants) -> Launch:
@@ -134,12 +139,19 @@ def launch(name: str, job: Job, design: Design, strip: Strip, gpu: Gpu, own: Con
     least_blocks = max(gpu.resident_blocks(round_up(strip.threads, WARP), max(design.needs(strip).registers, 64)), 1)
     names = ("CELLS_STEP_C", "WINDOWS_STEP_C", "ARGMAX_STEP_C")
     steps = {name: view.steps[PIXEL] if view else 0 for name, view in zip(names, job.arrays, strict=True)}
-    divided = (*_grid(job, design, strip)[:-1], strip.segments, strip.columns, *job.problem.sizes[1:])
+    divided = (
+        *_grid(job, design, strip)[:-1],
+        *design.phases[::-1],
+        strip.segments,
+        strip.columns,
+        *job.problem.sizes[1:],
+    )
     return Launch(
         f"{name}.cu",
         name,
         pattern_constants(job)
         + constants(THREADS=strip.threads, LANES=strip.lanes, SEGMENT=strip.segment, **steps)
+        + constants(PHASES_H=known(1, design.phases[0] == 1), PHASES_W=known(1, design.phases[1] == 1))
         + constants(LEAST_BLOCKS=least_blocks)
         + own,
         (blocks,),
@@ -148,7 +160,7 @@ def launch(name: str, job: Job, design: Design, strip: Strip, gpu: Gpu, own: Con
         flatten(
             window_words(job),
             map(divider, divided),
-            (strip.rows, pitch, job.channels, parts[0], parts[0] + parts[1]),
+            (strip.rows, pitch, job.channels, parts[0]),
             job.steps(),
         ),
         sum(parts),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gpupool.cuda.plan.gpu import CACHE_LINE_BYTES, WARP, Gpu
+from gpupool.cuda.plan.gpu import CACHE_LINE_BYTES, SECTOR_BYTES, WARP, Gpu
 from gpupool.cuda.plan.launch import even_part, power_of_two_above, power_of_two_below
 from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, row_alignment
 from gpupool.cuda.plan.size_classes import WORD_BYTES, alignment_class, word_cells
@@ -15,6 +15,7 @@ _THREAD_BYTES = 32  # in flight for each thread, which keeps the memory busy
 _STAGED_THREAD_BYTES = 48  # more, since a block also spends time between its loads
 _MOST_THREAD_BYTES = 256
 _LONGEST_SIDE = 32
+_STAGED_SPAN = 9  # of a dilated window
 _LIVE_REGISTERS = 64
 _HELD_REGISTERS = 48  # of results that wait for a barrier
 _EXTRA_REGISTERS = 32  # for wide staged windows, where shared memory limits the resident threads anyway
@@ -33,6 +34,7 @@ class Tile:
     threads: int = 128
     stage_source: bool = False
     stage_target: bool = False
+    overwrites: bool = True  # whether staged results wait in registers, and then take their source's place
 
     @property
     def sides(self) -> tuple[int, int, int]:
@@ -78,7 +80,7 @@ def new_cells(job: Job, tile: Tile) -> int:
 def choose(job: Job, gpu: Gpu) -> Tile:
     if not job.has_narrow_pixels:
         tile = _across_channels(job)
-    elif _repays_staging(job):
+    elif can_stage(job) and (_repays_staging(job) or _scatters(job, _along_rows(job))):
         tile = _staged(job)
     else:
         tile = _along_rows(job)
@@ -174,12 +176,24 @@ def _is_narrow(job: Job) -> bool:
     return job.axes[2].size * job.channels * job.cells.itemsize < CACHE_LINE_BYTES
 
 
+def can_stage(job: Job) -> bool:
+    """Whether the rows are dense, and a block needs most of the cells that it would copy."""
+    gaps = any((axis.dilation > 1 and axis.span > _STAGED_SPAN) or axis.stride > 2 * axis.kernel for axis in job.axes)
+    return not gaps and all(view.is_dense(WIDTH, PIXEL) for view in job.arrays if view)
+
+
+def _scatters(job: Job, tile: Tile) -> bool:
+    """Whether the sectors that several narrow stores each write to would add much to the traffic."""
+    written = tile.width * tile.channels * (job.axes[2].stride if job.backward else 1)
+    stored = math.gcd(written, job.target.vector_width(WIDTH, PIXEL))
+    if not job.is_small:
+        stored = alignment_class(stored, job.target.itemsize, math.gcd(written, WIDEST_ACCESS // job.target.itemsize))
+    writes_of_a_sector = min(written, SECTOR_BYTES // job.target.itemsize) / stored
+    return (writes_of_a_sector - 1) * job.target.nbytes > 0.6 * (job.source.nbytes + job.target.nbytes)
+
+
 def _repays_staging(job: Job) -> bool:
     """Whether straight accesses would use little of each sector that they touch."""
-    if not all(view.is_dense(WIDTH, PIXEL) for view in job.arrays if view):
-        return False
-    if any(axis.dilation > 1 or axis.stride > 2 * axis.kernel for axis in job.axes):
-        return False
     width = job.axes[2]
     chunk_bytes = _chunk(job) * job.cells.itemsize
     unaligned, sliding = chunk_bytes < 8, width.stride == 1
@@ -209,10 +223,17 @@ def _staged(job: Job) -> Tile:
     rows = _side(height, 1 if _is_wide(job) else 2)
     if job.has_fixed_size(height) and length_in_windows(job, height) <= 1.25 * rows:
         rows = length_in_windows(job, height)
-    tile = Tile(_side(depth), rows, columns, channels)
+    # Narrow results would fill the registers long before they fill shared memory.
+    apart = job.cells.itemsize < WORD_BYTES and width.stride == 1 and not (job.is_small or job.backward)
+    tile = Tile(_side(depth), rows, columns, channels, overwrites=not apart or job.target.itemsize >= WORD_BYTES)
     if not _is_line(job):
         tile = _filled(job, tile, _STAGED_THREAD_BYTES * (1 if job.cells.itemsize >= WORD_BYTES else 2))
     return _with_staging(job, replace(tile, height=_evened(job, height, tile.height)))
+
+
+def staged_bin(job: Job) -> Tile:
+    """One large window to a thread, or a few along a line."""
+    return _with_staging(job, _filled(job, Tile(channels=job.channels, threads=64), 2 * _STAGED_THREAD_BYTES))
 
 
 def _with_staging(job: Job, tile: Tile) -> Tile:
@@ -244,7 +265,7 @@ def _fits(job: Job, tile: Tile) -> bool:
     results = row * tile.height * tile.depth
     if not job.has_narrow_pixels and results > _LIVE_REGISTERS + _EXTRA_REGISTERS:
         return False  # the compiler would start all of the tile's loads at once
-    held = results if tile.stage_target else 0
+    held = results if tile.stage_target and tile.overwrites else 0
     extra = _EXTRA_REGISTERS if _is_wide(job) and tile.is_staged else 0
     return sliding <= _LIVE_REGISTERS + extra and held <= _HELD_REGISTERS + extra
 

@@ -17,6 +17,7 @@ from gpupool.cuda.plan.launch import (
     flatten,
     known,
     per_axis,
+    power_of_two_above,
     prefixed,
     require,
     window_constants,
@@ -31,6 +32,7 @@ from gpupool.cuda.plan.pooling.job import (
     WIDTH,
     Job,
     chunks_end_with_rows,
+    ending,
     pixel_constants,
     row_alignment,
 )
@@ -41,8 +43,10 @@ from gpupool.views import WIDEST_ACCESS, View
 
 _SHARED_BYTES = 48 * KIB  # so that a multiprocessor holds several blocks, and their phases overlap
 _SHARED_BYTES_OF_A_THREAD = 800  # beyond which too few threads are resident to keep the memory busy
+_ROW_BYTES = 384  # of a box, which repay the work at a row's two ends
 _MOST_LATE_RESULTS = 96  # that a thread keeps in registers until all its loads are done
 _MOST_CHECKED_READS = 256  # of narrow integers, whose bounds checks are slow to compile
+_LONG_AXIS = 2**30  # from which positions along it need 64 bits
 _NAMES = ("CELLS", "WINDOWS", "ARGMAX")
 _CELLS, _WINDOWS, _ARGMAX = range(3)  # positions in a job's arrays
 
@@ -79,7 +83,9 @@ class _Tiling:
             return _Box()
         room = max(self.tile.threads // self.lanes, 1)
         stacks = math.prod(self.counts[:2]) > 1 or self.job.cells.shape[SAMPLES] >= room // WARP
-        limits = (room, room, max(WARP // self.lanes, 8) if stacks else room)  # of the axes whose size may change
+        row_bytes = self.tile.width * self.job.axes[2].stride * self.tile.channels * self.job.cells.itemsize
+        across = max(WARP, power_of_two_above(_ROW_BYTES // row_bytes)) // self.lanes
+        limits = (room, room, max(across, 8) if stacks else room)  # of the axes whose size may change
         sides = []
         for axis, count, limit in reversed(list(zip(self.job.axes, self.counts, limits, strict=True))):
             fixed = self.job.has_fixed_size(axis)
@@ -97,6 +103,11 @@ class _Tiling:
         scales = self.box[1:] if scaled else (1, 1, 1)
         sides = zip(self.job.axes, self.tile.sides, scales, strict=True)
         return [max(reach(self.job, axis, side * scale), 0) for axis, side, scale in sides]
+
+    def ending(self, position: int) -> tuple[int, int]:
+        """Padding may shift a tile's windows from its origin."""
+        reached = [count + axis.before for count, axis in zip(self.reached(position), self.job.axes, strict=True)]
+        return ending(self.job.arrays[position] or self.job.windows, reached)
 
     def is_written(self, position: int) -> bool:
         return (position == _CELLS) == self.job.backward
@@ -135,7 +146,7 @@ class _Tiling:
         return view.is_dense(DEPTH, HEIGHT, WIDTH, PIXEL) and (whole_rows or min(slices, view.shape[DEPTH]) == 1)
 
     def shared_bytes(self, position: int) -> int:
-        """As `Patch` in operand.cuh checks it."""
+        """As `Patch` in patch.cuh checks it."""
         view = self.job.arrays[position]
         if view is None or not self.is_staged(position):
             return 0
@@ -150,9 +161,12 @@ class _Tiling:
         return runs * chunks * WIDEST_ACCESS
 
     @property
-    def shared_parts(self) -> tuple[int, int]:
-        """The room of the values, whose results overwrite their source, and then of the indices."""
-        return max(self.shared_bytes(_CELLS), self.shared_bytes(_WINDOWS)), self.shared_bytes(_ARGMAX)
+    def shared_starts(self) -> tuple[int, int, int, int]:
+        """Where each array's room starts, and where the last one's ends."""
+        cells, windows, indices = map(self.shared_bytes, (_CELLS, _WINDOWS, _ARGMAX))
+        second = 0 if self.tile.overwrites else cells
+        third = max(cells, second + windows)
+        return 0, second, third, third + indices
 
     def array_constants(self, position: int) -> Constants:
         name, view = _NAMES[position], self.job.arrays[position] or self.job.windows
@@ -163,7 +177,7 @@ class _Tiling:
             STEP_D=known(view.steps[DEPTH], fixed or self.job.axes[0] == Axis()),
             STEP_H=known(view.steps[HEIGHT], fixed or self.job.axes[1] == Axis()),
             FLAT=self.is_staged(position) and self.is_flat(position, view),
-            SHARED_AT=self.shared_parts[0] if position == _ARGMAX else 0,
+            SHARED_AT=self.shared_starts[position],
             SHARED_BYTES=self.shared_bytes(position),
         )
         return pixel_constants(name, view, chunk, ragged) + prefixed(name, values)
@@ -202,10 +216,10 @@ def launch(job: Job, tile: Tile, context: Context) -> Launch:
     require(job.channels % tile.channels == 0, "the tile does not divide the channels")
     require(tiles.unrolled(job, tile) <= 2 * tiles.MOST_UNROLLED, "the window is too large to unroll")
     tiling = _Tiling(job, tile)
-    while sum(tiling.shared_parts) > _SHARED_BYTES and tiling.tile.threads > WARP:
+    while tiling.shared_starts[-1] > _SHARED_BYTES and tiling.tile.threads > WARP:
         tiling = _Tiling(job, replace(tiling.tile, threads=tiling.tile.threads // 2))
     _require_short_positions(tiling)
-    shared_bytes = sum(tiling.shared_parts)
+    shared_bytes = tiling.shared_starts[-1]
     require(shared_bytes <= context.gpu.shared_bytes, "a block's cells do not fit in shared memory")
     staged = (view for position, view in enumerate(job.arrays) if view and tiling.is_staged(position))
     require(all(view.is_dense(WIDTH, PIXEL) for view in staged), "only dense rows can be staged")
@@ -231,7 +245,7 @@ def launch(job: Job, tile: Tile, context: Context) -> Launch:
         (items if tile.is_staged else ceil_div(items, threads),),
         threads,
         job.arrays,
-        flatten(axes, divider(planes), samples, job.steps()),
+        flatten(axes, divider(planes), samples, job.steps(), map(tiling.ending, range(3))),
         shared_bytes,
         _summary(tile),
     )
@@ -240,13 +254,16 @@ def launch(job: Job, tile: Tile, context: Context) -> Launch:
 def _constants(tiling: _Tiling, threads: int) -> Constants:
     job, tile = tiling.job, tiling.tile
     # Results that wait for the end let every load start first, but those of a tall tile would fill the registers.
-    late = tile.stage_target or math.prod(tile.sides) * tile.channels <= _MOST_LATE_RESULTS
+    late = (tile.stage_target and tile.overwrites) or math.prod(tile.sides) * tile.channels <= _MOST_LATE_RESULTS
     shared = constants(
         BACKWARD=job.backward,
         COUNT_PADDING=job.problem.count_padding,
         DIVISOR=job.uniform_divisor,
         THREADS=threads,
-        LEAST_BLOCKS=0 if late else 256 // threads,  # which lets a tall tile have all the registers that it wants
+        LEAST_BLOCKS=0
+        if late or tile.stage_target
+        else 256 // threads,  # which lets a tall tile have all the registers that it wants
+        LONG_AXES=max(*job.problem.sizes, *job.problem.outs) >= _LONG_AXIS,
         WRITE_LATE=late,
         CHANNELS=tile.channels,
         LANES=tiling.lanes,
