@@ -1,7 +1,7 @@
 """Transposed convolution, which is also the input gradient: a forward convolution of cells that are spread apart.
 
-Where the engine has no kernel for that, each stride phase is a plain convolution.
-Neighbouring phases that read the same cells can share a convolution, as extra filters whose results are interleaved.
+Where the engine is faster so, each stride phase is a plain convolution of its own. Neighbouring phases that read the
+same cells can share one, as extra filters whose results are interleaved.
 """
 
 import itertools

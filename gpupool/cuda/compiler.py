@@ -28,7 +28,9 @@ KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 HARMLESS_STACK_BYTES = 32
 _RESIDENT_BLOCKS = "RESIDENT_BLOCKS"
-_USAGE = re.compile(r"(?P<stack>\d+) bytes stack frame.*?Used (?P<registers>\d+) registers", re.DOTALL)
+_USAGE = re.compile(
+    r"(?P<stack>\d+) bytes stack frame, (?P<spills>\d+) bytes spill.*?Used (?P<registers>\d+) registers", re.DOTALL
+)
 _private_folder_lock = threading.Lock()
 
 
@@ -120,7 +122,7 @@ def build(source: str, constants: Constants, target: str) -> tuple[bytes, str]:
     unit = translation_unit(source, constants)
     cubin, report = _compile(source, unit, included_headers(unit), _options(target))
     blocks, usage = int(dict(constants).get(_RESIDENT_BLOCKS, 1)), _USAGE.search(report)
-    if blocks == 1 or not usage or int(usage["stack"]) <= HARMLESS_STACK_BYTES:
+    if blocks == 1 or not usage or usage["spills"] == "0" or int(usage["stack"]) <= HARMLESS_STACK_BYTES:
         return cubin, report
     registers = int(usage["registers"])
     fewer = max(blocks * registers // (registers + int(usage["stack"]) // 4), 1)

@@ -16,8 +16,9 @@ struct Deal {
 
   template <class Body>
   DEVICE static void each(u32 hand, Body body) {
-    ROLLED for (int batch = 0; batch < BATCHES; ++batch)
-        each_of_batch(hand, batch, [&](int, u32 index) { body(index); });
+    ROLLED for (int batch = 0; batch < BATCHES; ++batch) {
+      UNROLLED_FOR(round, BATCH_ROUNDS) if_dealt(hand, batch, round, body);
+    }
   }
 
   // put(index, fetch(index)), with a whole batch fetched first, so that the loads' latencies overlap.
@@ -25,18 +26,17 @@ struct Deal {
   DEVICE static void move(u32 hand, Fetch fetch, Put put) {
     ROLLED for (int batch = 0; batch < BATCHES; ++batch) {
       decltype(fetch(0)) held[BATCH_ROUNDS] = {};
-      each_of_batch(hand, batch, [&](int round, u32 index) { held[round] = fetch(index); });
-      each_of_batch(hand, batch, [&](int round, u32 index) { put(index, held[round]); });
+      UNROLLED_FOR(round, BATCH_ROUNDS) if_dealt(hand, batch, round, [&](u32 index) { held[round] = fetch(index); });
+      unrolled<BATCH_ROUNDS>(
+          [&](int round) { if_dealt(hand, batch, round, [&](u32 index) { put(index, held[round]); }); });
     }
   }
 
   template <class Body>
-  DEVICE static void each_of_batch(u32 hand, int batch, Body body) {
-    UNROLLED_FOR(round, BATCH_ROUNDS) {
-      const bool always = ((BATCHES - 1) * BATCH_ROUNDS + round + 1) * HANDS <= COUNT;
-      const u32 index = hand + (batch * BATCH_ROUNDS + round) * HANDS;
-      if (always || index < COUNT) body(round, index);
-    }
+  DEVICE static void if_dealt(u32 hand, int batch, int round, Body body) {
+    const bool always = ((BATCHES - 1) * BATCH_ROUNDS + round + 1) * HANDS <= COUNT;
+    const u32 index = hand + (batch * BATCH_ROUNDS + round) * HANDS;
+    if (always || index < COUNT) body(index);
   }
 };
 

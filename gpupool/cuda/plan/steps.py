@@ -5,6 +5,7 @@ lie in memory in their logical order, with unit axes in front. Steps may still b
 first element need only be aligned to its own size.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST, Order, View
 N, C, D, H, W = range(5)
 REDUCER_STATE = np.dtype("V16")  # room for any reducer's state, where blocks share a window
 
+_MANY_CHANNELS = 16
 _CLEAR_SPEEDUP = 1.15  # that the tensor cores must promise
 
 
@@ -145,14 +147,7 @@ class _Filtering:
         """How many products a plain loop would add."""
         depth, height, width = self.problem.outs
         positions = self.x.shape[N] * depth * height * width
-        return (
-            positions
-            * self.groups
-            * self.group_filters
-            * self.group_channels
-            * self.problem.taps
-            // self.problem.spread
-        )
+        return positions * math.prod(self.weight_shape) // self.problem.spread
 
 
 @dataclass(frozen=True)
@@ -225,9 +220,10 @@ class ConvStep(_Filtering):
         filled = self.group_filters / round_up(self.group_filters, 16) * row / round_up(row, 8 if is_half else 4)
         if self.groups > 1 and self.channels_last:  # a block takes one group, which may be part of a memory sector
             filled *= min(self.group_filters * self.y.itemsize / SECTOR_BYTES, 1)
-        # Up to a few products a byte, the CUDA cores keep up with the memory.
+        # Up to a few products a byte, the CUDA cores keep up with the memory: longest with float32 stems.
+        is_stem = not is_half and self.group_channels < _MANY_CHANNELS
         products_per_byte = self.terms / (self.x.nbytes + self.y.nbytes)
-        return speedup * filled > _CLEAR_SPEEDUP and products_per_byte > (4 if is_float64 else 5 if is_half else 8)
+        return speedup * filled > _CLEAR_SPEEDUP and products_per_byte > (4 if is_float64 else 8 if is_stem else 5)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ def _depthwise(shape: Shape) -> Tile:
     if narrow:
         staged = shape.window > 9 or not shape.has_zero_border or (step.x.itemsize < 4 and groups == 1)
     else:
-        staged = shape.is_crowded and rows > 1
+        # One row of sums reads few cells for its products, unless it strides. A border makes each of them dear.
+        staged = shape.is_crowded and (rows > 1 or shape.columns.conv.stride > 1 or not shape.has_zero_border)
     rows, columns = ceil_div(rows, shape.rows.conv.stride), ceil_div(columns, shape.columns.conv.stride)
     return Tile(rows, columns, filters, groups, 1, filter_lanes, group_lanes, staged)
 
@@ -64,6 +65,8 @@ def _depthwise_sums(shape: Shape, outputs: int, narrow: bool) -> tuple[int, int]
         return 4 if outputs > 1 else min(
             7, positions // 4
         ), 3 if narrow else 7 if shape.window <= 49 and shape.sum_words == 1 else 4
+    if shape.columns.dilation > 1 and shape.window > 9:  # neighbouring columns share few cells
+        return min(positions, 14), 1
     columns = 1 if narrow else 2 if shape.window <= 9 else 4
     # Sums that outlive one plane's loads leave less room for the next one's.
     # So do the weights of a larger window, beside cells that are not packed.
@@ -84,6 +87,8 @@ def _summed(shape: Shape) -> Tile:
     channels = pixel if whole_pixel else math.gcd(step.group_channels, step.x.vector_width(C), 4)
     tile = Tile(1, 1, filters, 1, channels, filter_lanes, group_lanes)
     positions = most_sums(shape) // filters
+    if shape.rows.nominal == 1 and tile.lanes < 4 and group_lanes == 1:
+        return replace(tile, columns=min(positions, 7 if shape.is_wide else 4), staged=True)
     if (tile.lanes >= 4 and channels > 1) or shape.rows.nominal == 1:
         # A warp has only a few pixels, so it does not matter how far apart they are.
         return replace(tile, columns=min(positions, 14 if channels * filters <= 16 else 8))
