@@ -113,19 +113,21 @@ DEVICE void store_channels_last(const Results& results, Output* y, const Tile& t
   }
 }
 
-// Through [16 filters][32 slots] for each warp. Rows of 40 cells keep the filters on different banks.
+// Through [16 filters][HELD slots] for each warp: a cache line of each, if one store can move as much. Rows have 8
+// cells to spare, which keep the filters on different banks.
 DEVICE void store_channels_first(const Results& results, Output* y, const Tile& tile, int team, int first_filter,
                                  uint4* scratch) {
-  constexpr int LANES_A_FILTER = 32 / STORE_WIDTH;
-  static_assert(64 * 40 <= SCRATCH_UNITS * OUTPUT_UNIT);
+  constexpr int HELD = is_half<Output> && STORE_WIDTH > 1 ? 64 : 32;
+  constexpr int LANES_A_FILTER = HELD / STORE_WIDTH, AT_ONCE = 32 / LANES_A_FILTER;
+  static_assert(64 * (HELD + 8) <= SCRATCH_UNITS * OUTPUT_UNIT);
   const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   const int own_slot = lane % LANES_A_FILTER * STORE_WIDTH, own_row = lane / LANES_A_FILTER;
   const int filter = first_filter + 16 * warp + own_row;
   const i64 filter_step = tile.sizes.y_steps().c;
-  auto* rows = reinterpret_cast<Output(*)[40]>(scratch) + 16 * warp;
+  auto* rows = reinterpret_cast<Output(*)[HELD + 8]>(scratch) + 16 * warp;
   y += filter * filter_step;
-  UNROLLED for (int first = 0; first < RESULT_SLOTS; first += 32) {
-    UNROLLED_FOR(pair, 8) {
+  UNROLLED for (int first = 0; first < RESULT_SLOTS; first += HELD) {
+    UNROLLED_FOR(pair, HELD / 4) {
       if (first + pair / 2 * 8 >= RESULT_SLOTS) continue;
       const auto cells = Vector<Output, 2>::of([&](int e) { return results[first / 2 + 2 * pair + e]; });
       cells.store(rows[pair % 2 * 8 + lane / 4] + pair / 2 * 8 + lane % 4 * 2);
@@ -133,7 +135,7 @@ DEVICE void store_channels_first(const Results& results, Output* y, const Tile& 
     __syncwarp();
     const Target target = target_of(tile, team, first + own_slot);
     if (target.is_real) {
-      UNROLLED for (int row = 0; row < 16; row += STORE_WIDTH) {
+      UNROLLED for (int row = 0; row < 16; row += AT_ONCE) {
         const Stored cells = Stored::load(rows[own_row + row] + own_slot);
         if (is_filter(filter + row)) cells.store_global(y + target.offset + row * filter_step);
       }

@@ -63,6 +63,7 @@ def test_random_problems(hopper, seed):
     [
         (np.float16, True, 1, {"positions": 96, "in_columns": True, "strip": 8, "resident": True, "depth": 1}),
         (np.float32, False, 2, {"positions": 32, "filter_blocks": 2, "resident": False, "depth": 1}),
+        (np.float16, False, 1, {"positions": 96, "in_columns": False, "strip": 8, "row_passes": 3, "depth": 1}),
     ],
 )
 def test_any_order_of_threads_gives_the_same_bits(hopper, dtype, last, stride, tile):

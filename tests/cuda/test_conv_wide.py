@@ -66,7 +66,7 @@ def test_any_order_of_threads_gives_the_same_bits(hopper, dtype, last, tile):
 def test_a_transposed_convolution_reads_its_weights_in_place(hopper, groups, tile):
     rng = np.random.default_rng(0)
     x, weight = noise(rng, (2, 128, 4, 5), np.float16, True), noise(rng, (128, 72, 3, 3), np.float16, True)
-    options = {"stride": (2, 1), "padding": 1, "groups": groups}
+    options = {"stride": (2, 3 - groups), "padding": 1, "groups": groups}
     hopper.check(gp.conv_transpose2d, with_holes(rng, x), weight, kernel=KERNEL, tile=tile, **options)
     with forcing(KERNEL, **tile):
         (plan,) = plans(gp.conv_transpose2d, x, weight, **options)

@@ -180,6 +180,7 @@ def _tile_constants(layout: Layout) -> Constants:
         BATCH=ceil_div(layout.rounds, layout.batches),
         STORE_WIDTH=layout.store_width,
         STAGES=layout.stages,
+        HEAD_START=layout.head_start,
         REGISTERS=layout.registers,
         SHARED_BYTES=layout.shared_bytes,
     )

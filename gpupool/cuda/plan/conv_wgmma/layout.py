@@ -26,6 +26,8 @@ _MOST_FOLDED_CHUNKS = 8
 _MOST_UNROLLED_BORDERS = 64
 
 _MOST_STAGES = 8
+_STAGES_BESIDE_HEAD_START = 4  # two that a team holds, and one for each loading team
+_STORED_BYTES_A_CLOCK = 12  # while the other team multiplies
 _SCRATCH_BYTES = 2 * 640 * UNIT_BYTES  # SCRATCH_UNITS of tile.cuh for each multiplying team
 # The tensor cores' truncation costs about 5e-9 a term, so this many keep exact float32 well within 2e-6.
 _MOST_TRUNCATED_TERMS = 160
@@ -140,6 +142,15 @@ class Layout:
         if has_border and self.is_folded:
             batch = min(batch, _MOST_UNROLLED_BORDERS // (self.chunks * self.round_loads))
         self.batches = ceil_div(self.rounds, max(batch, 1))
+
+    @property
+    def head_start(self) -> int:
+        """The stages whose products would hide a team's stores, as far as the ring can spare them."""
+        storing = 64 * self.tile.positions * self.step.y.itemsize / _STORED_BYTES_A_CLOCK
+        multiplying = self.stage_taps * self.tile.depth * self.shape.math.parts * self.tile.positions / 2
+        has_next_tile = self.nominal_tiles > self.gpu.multiprocessors
+        wanted = math.ceil(storing / multiplying) if has_next_tile and not self.is_pooled else 1
+        return max(min(wanted, self.steps, self.stages - _STAGES_BESIDE_HEAD_START), 1)
 
     @property
     def store_width(self) -> int:

@@ -85,10 +85,10 @@ def _tile_clocks(layout: Layout, l2_rate: float) -> float:
     stored = 2 * 64 * tile.positions * layout.step.y.itemsize / (4 if layout.is_pooled else 1)
     fetched, load_lines, sent, store_lines = _traffic(layout, loaded, stored)
     operands = 2 * products * (64 + tile.positions) * 2 * UNIT_BYTES
+    # Lanes that store several positions each meet in the banks, unless as many of them share the units.
+    staged = loaded * how.parts * (layout.piece / layout.share if layout.is_along_rows else 1)
     # Shared memory and L1 together move one line a clock.
-    shared_memory = (
-        (operands + streamed + loaded * how.parts + 2 * stored) / CACHE_LINE_BYTES + load_lines + store_lines
-    )
+    shared_memory = (operands + streamed + staged + 2 * stored) / CACHE_LINE_BYTES + load_lines + store_lines
     # Two teams load, each a batch at a time, and each cell costs a few instructions on the way.
     instructions = layout.rounds * (
         40 + layout.round_loads * 2 + layout.round_words * 3 * (how.itemsize > 2) * how.parts
@@ -107,6 +107,11 @@ def _tile_clocks(layout: Layout, l2_rate: float) -> float:
     return (overlapped(costs, _UNHIDDEN) + store_lines / 2) * starved
 
 
+def _held_slots(layout: Layout) -> int:
+    """HELD of `store_channels_first`."""
+    return 64 if layout.step.y.itemsize == 2 and layout.store_width > 1 else 32
+
+
 def _traffic(layout: Layout, loaded: float, stored: float) -> tuple[float, float, float, float]:
     """The bytes that come from L2 and the lines that loads touch, then the same for stores."""
     size, tile = layout.shape.math.itemsize, layout.tile
@@ -117,9 +122,12 @@ def _traffic(layout: Layout, loaded: float, stored: float) -> tuple[float, float
         read_waste = max(CACHE_LINE_BYTES / 2 / read, 1.0)
     else:
         read = layout.pitch * size * layout.runs if tile.strip else 1024
-        written = (8 if tile.in_columns else min(layout.strip, 32)) * size // (2 if layout.is_pooled else 1)
+        written = (
+            (8 if tile.in_columns else min(layout.strip, _held_slots(layout))) * size // (2 if layout.is_pooled else 1)
+        )
         read_waste = 1 + 2 * SECTOR_BYTES / read
     repeats = layout.shape.columns.kernel / layout.shape.columns.stride if layout.is_folded else 1
-    load_lines = loaded / load_bytes * (layout.runs * load_bytes / min(read, CACHE_LINE_BYTES) + 0.5)
+    stretches = layout.share if layout.is_along_rows else 1  # of one instruction, which may each straddle a line
+    load_lines = loaded / load_bytes * (layout.runs * load_bytes / min(read, CACHE_LINE_BYTES) + stretches / 2)
     store_lines = stored / min(written, store_bytes, CACHE_LINE_BYTES)
     return loaded * read_waste / repeats, load_lines, stored * (1 + SECTOR_BYTES / written), store_lines

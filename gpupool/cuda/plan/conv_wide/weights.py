@@ -47,8 +47,9 @@ def _mapped(weight: View, inner: int, grouped: int, rows: int) -> Weights | None
         return None
     sizes[grouped], steps[grouped] = sizes[grouped] * sizes[_GROUP], group_step
 
-    # Taps may be flipped, or a part of a larger window. They are numbered from the lowest, by their common step.
-    tap_step = math.gcd(*(steps[axis] for axis in _WINDOW)) or 1
+    # Taps may be flipped, or a part of a larger window. They are numbered from the lowest, by a step that
+    # divides the outer one too, so that they end before it.
+    tap_step = math.gcd(steps[outer], *(steps[axis] for axis in _WINDOW)) or 1
     lowest = weight[tuple(slice(None, None, -1 if axis in _WINDOW and steps[axis] < 0 else 1) for axis in range(6))]
     first_tap = (weight.offset - lowest.offset) // weight.itemsize // tap_step
     extents = sizes[inner], weight.extent(*_WINDOW) // tap_step + 1, sizes[outer]
