@@ -30,7 +30,7 @@ class _Geometry(NamedTuple):
     along: Sequence[Taps]
     is_sparse: bool  # then the patch holds each window's taps side by side, and no cells between them
     order: Order
-    windows: _View  # of the patch, with all nine axes in the order of the gathered copy
+    windows: _View  # of the patch, with its axes in the order of the gathered copy
     columns: _View  # of that copy
 
 
@@ -75,13 +75,19 @@ def _geometry(lowering: Lowering, planes: Shape, counts: Shape) -> _Geometry:
     if lowering.by_rows:
         terms, positions, products, rows = (ROW, *terms), (SAMPLE, LAYER, COLUMN), counts[1], lowering.axes[1]
     dims = (GROUP, *(positions + terms if lowering.by_pixels else terms + positions))
-    windows = _View(tuple(shape[dim] for dim in dims), tuple(steps[dim] for dim in dims))
+    windows = _with_longest_run(_View(tuple(shape[dim] for dim in dims), tuple(steps[dim] for dim in dims)))
 
     width, group_step = math.prod(shape[dim] for dim in positions), math.prod(shape[1:])
     term_step, position_step = (1, group_step // width) if lowering.by_pixels else (width, 1)
     column_steps = (group_step, rows.stride * count * term_step, term_step, position_step)
     columns = _View((planes[0], products, rows.kernel * count, width), column_steps)
     return _Geometry(along, sparse, order, windows, columns)
+
+
+def _with_longest_run(view: _View) -> _View:
+    """The last two axes as one, if they are that in memory, as a row of taps and their channels are."""
+    (*shape, outer, inner), (*steps, outer_step, inner_step) = view
+    return _View((*shape, outer * inner), (*steps, inner_step)) if outer_step == inner * inner_step else view
 
 
 def term_order(lowering: Lowering) -> Order:

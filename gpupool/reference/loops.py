@@ -14,7 +14,7 @@ FEW_CELLS = 8192  # arranging a step on fewer takes longer than the step
 _SHORT_AXIS = 5
 _LONG_AXIS = 24
 _SHORT_RUN_BYTES = 512
-_WORD_BYTES = (2, 4, 8, 16)  # for which NumPy has a loop of its own
+_WORDS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "c16"}  # by bytes, the types that NumPy copies in loops of their own
 
 
 def copy(target: NDArray[Any], source: NDArray[Any]) -> None:
@@ -89,9 +89,10 @@ def _in_large_cells(target: NDArray[Any], source: NDArray[Any]) -> tuple[NDArray
     cell, axis = target.itemsize, _short_axis(target, source, _SHORT_RUN_BYTES // target.itemsize)
     if axis is not None and target.strides[axis] == source.strides[axis] == cell and source.shape[axis] > 1:
         run = cell * target.shape[axis]
-        if run in _WORD_BYTES or _short_axis(target, source, _SHORT_AXIS, _LONG_AXIS) is None:
+        if run in _WORDS or _short_axis(target, source, _SHORT_AXIS, _LONG_AXIS) is None:
             cell, target, source = run, target.swapaxes(axis, -1), source.swapaxes(axis, -1)
-    return target.view(f"V{cell}"), source.view(f"V{cell}")
+    raw = _WORDS.get(cell, f"V{cell}")
+    return target.view(raw), source.view(raw)
 
 
 def _short_axis(target: NDArray[Any], source: NDArray[Any], longest: int, least_next: int = 2) -> int | None:

@@ -167,7 +167,7 @@ def _reduce_each(values: NDArray[Any], dim: int, starts: NDArray[Any], stops: ND
 
 def _suits_one_row(axis: Axis, inner: int, itemsize: int) -> bool:
     """Whether passes over every cell take less time than loops over just the cells that are needed."""
-    passes, cell = math.log2(axis.kernel), _BYTE_NS * itemsize
+    passes, cell = (axis.kernel - 1).bit_length(), _BYTE_NS * itemsize
     as_one_row = (passes * axis.size / axis.out + 1) * cell + (axis.stride > 1) * min(_LOOP_NS / inner, _STRIDED_NS)
     run = inner * axis.out if axis.stride == 1 else inner
     joins = min(axis.kernel - 1, passes * (axis.size / axis.out + 1) / 2 + axis.stride / 2)
