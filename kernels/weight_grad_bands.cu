@@ -34,9 +34,9 @@ DEVICE u32 read_pair(const INPUT* first, int channel, int column) {
   constexpr bool PLANES = Box::LAYOUT == Layout::Planes;
   constexpr int RUN = PLANES ? 2 - LENGTH % 2 : CHANNELS;
   const int within = (PLANES ? column : channel) % RUN;
+  const INPUT* start = first + (offset_in<Box>(0, channel, 0, column) - within);
   const auto word = [&](int strip) {
-    const auto run =
-        Vector<INPUT, RUN>::load(first + strip_offset<Box>(strip) + offset_in<Box>(0, channel, 0, column) - within);
+    const auto run = Vector<INPUT, RUN>::load(start + strip_offset<Box>(strip));
     return RUN == 1 ? run.elements[0].bits : run.words[within / 2];
   };
   return pair_halves(word(0), word(STRIPS / 2), within % 2);
@@ -59,15 +59,15 @@ DEVICE void walk(float (&sums)[CHANNELS][TAPS_W][4], int first, Staged band, int
   u32 gradients[LENGTH][CHANNELS];
   unrolled<LENGTH + TAPS_W - 1>([&](auto x_column) {
     UNROLLED_FOR(c, CHANNELS) {
-      if constexpr (x_column < LENGTH)
+      if constexpr (x_column < LENGTH) {
         gradients[x_column][c] = read_pair<DyBox, CHANNELS>(band.dy, first + c, x_column);
+      }
       const u32 upper = read_pair<XBox, CHANNELS>(band.x, first + c, XBox::SKIP + x_column);
       const u32 lower = read_pair<XBox, CHANNELS>(band.x + to_lower, first + c, XBox::SKIP + x_column);
       // The taps that meet this column of x.
-      constexpr int LAST_TAP = least(x_column, TAPS_W - 1),
-                    TAPS = LAST_TAP + 1 - (x_column - least(x_column, LENGTH - 1));
-      UNROLLED_FOR(i, TAPS) {
-        const int w = LAST_TAP - i, column = x_column - w;
+      constexpr int FIRST_TAP = x_column - least(x_column, LENGTH - 1), LAST_TAP = least(x_column, TAPS_W - 1);
+      UNROLLED for (int w = FIRST_TAP; w <= LAST_TAP; ++w) {
+        const int column = x_column - w;
         const u32 keep = column_mask(column, band.columns);
         ptx::mma_half<Operands<MATH>::MAIN>(sums[c][w], upper & keep, lower & keep, gradients[column][c]);
       }

@@ -94,8 +94,8 @@ class Gather {
     const u32 lane = threadIdx.x % WARP;
     own = pair_offset({first_channel, first_tap}) - pair_offset({});
     if constexpr (BY_MATRIX) {
-      own +=
-          spot_offset(matrix_half() * SPOTS / 2) + (TRANSPOSES ? spot_offset(lane % 8) : lane % 8 * Box::CHANNEL_PITCH);
+      const int matrix_row = TRANSPOSES ? spot_offset(lane % 8) : lane % 8 * Box::CHANNEL_PITCH;
+      own += spot_offset(matrix_half() * SPOTS / 2) + matrix_row;
     } else {
       own += spot_offset(own_spot()) + (WHOLE ? lane / 4 * Box::CHANNEL_PITCH : 0);
     }
@@ -111,9 +111,7 @@ class Gather {
     } else {
       UNROLLED_FOR(i, 2 * OCTETS) bits[i / 2][i % 2] = load_word(first + further, i / 2, spot_of(i % 2));
     }
-    UNROLLED_FOR(i, 2 * OCTETS) {
-      words[i / 2][i % 2] = encoded(bits[i / 2][i % 2], mask.keep[i % 2]);
-    }
+    UNROLLED_FOR(i, 2 * OCTETS) words[i / 2][i % 2] = encoded(bits[i / 2][i % 2], mask.keep[i % 2]);
   }
 
  private:

@@ -1,4 +1,4 @@
-"""What the planners of the streaming tensor-core kernels share: the choice of a tile and of a layout, and the launches."""
+"""What the streaming tensor-core planners share: the choice of a tile and of a layout, and the launches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

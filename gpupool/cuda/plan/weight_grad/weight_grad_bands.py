@@ -126,7 +126,7 @@ def _weights(outline: Outline) -> Iterator[Tile]:
 
 
 def _with_strips(outline: Outline, tile: Tile) -> Iterator[Tile]:
-    longest = min(_MOST_INSTRUCTIONS // tile.products, _LONGEST_STRIP if tile.warp_channels == 1 else _STRIPS)
+    longest = min(_MOST_INSTRUCTIONS // tile.products, _LONGEST_STRIP // min(tile.warp_channels, 2))
     for images, most in itertools.product(
         (1, 2, 4, 8) if outline.mixes_images else (1,), {longest, min(longest, 8), 4}
     ):

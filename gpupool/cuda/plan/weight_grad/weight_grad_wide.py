@@ -1,4 +1,4 @@
-"""Plans weight_grad_wide.cu: the weight gradient of wide 16-bit channels-last layers, on Hopper's copy engine."""
+"""Plans weight_grad_wide.cu: the weight gradient of wide 16-bit layers, on Hopper's copy engine."""
 
 import math
 from dataclasses import dataclass, replace

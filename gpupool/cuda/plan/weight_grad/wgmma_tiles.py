@@ -21,7 +21,9 @@ _FULL_WIDTH = 64  # below which a product takes as long, since its left operand 
 _TERM_BYTES = 32  # of a filter in one product
 _MOST_TAPS = 5  # of a warp
 _MOST_STEPS = 16
-_ADDRESS_REGISTERS = 24
+_MOST_INSTRUCTIONS = 54  # wgmmas of a tile, which is unrolled
+_OTHER_REGISTERS = 40  # for operands and addresses, at the least
+_MASKING_REGISTERS = 8
 _BEAT_INSTRUCTIONS = 4  # to fence, commit and wait
 _DRAINING_CLOCKS = 300
 _FINALISTS = 4
@@ -96,8 +98,9 @@ def _gather_clocks(how: Math, box: Box, stride: int, aligned: bool) -> tuple[flo
 
 
 def _registers(how: Math, tile: Tile) -> int:
-    """Two operands are alive at once, and an exact product has the fresh sums of one tap."""
-    return tile.filters // 2 * (tile.taps_h + how.parts - 1) + 8 * how.parts + _ADDRESS_REGISTERS
+    """An exact product has the fresh sums of one tap. Otherwise a row of x serves several taps, each with its mask."""
+    sums = tile.filters // 2
+    return sums * tile.taps_h + (sums if how.parts > 1 else _MASKING_REGISTERS) + _OTHER_REGISTERS
 
 
 def fits(stream: Stream) -> bool:
@@ -145,6 +148,7 @@ def _holds(outline: Outline, how: Math, tile: Tile) -> bool:
 def _with_positions(outline: Outline, how: Math, tile: Tile) -> Iterator[Tile]:
     """From the largest down. Tall tiles come first, since rows of taps share rows of x."""
     longest = FLUSH_TERMS // how.terms if how.parts > 1 else _MOST_STEPS
+    longest = min(longest, _MOST_INSTRUCTIONS // (tile.taps_h * how.parts))
     shapes: dict[tuple[int, int, int], None] = {}
     for steps in (longest, longest * 3 // 4, longest // 2, longest // 4):
         heights = [rows_within(outline, ceil_div(steps, share)) for share in (1, 2, 4, steps)]
