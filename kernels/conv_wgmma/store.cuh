@@ -3,6 +3,7 @@
 // Sums and results lie alike: [4j + 2h + e] is filter 16 warp + 8h + lane / 4, in slot 8j + 2 (lane % 4) + e.
 #pragma once
 #include "conv_wgmma/multiply.cuh"
+#include "ptx/pinned.cuh"
 
 using Output = OUTPUT;
 constexpr int OUTPUT_UNIT = 16 / sizeof(Output);
@@ -135,9 +136,13 @@ DEVICE void store_channels_first(const Results& results, Output* y, const Tile& 
     __syncwarp();
     const Target target = target_of(tile, team, first + own_slot);
     if (target.is_real) {
+      Output* to = y + target.offset;
       UNROLLED for (int row = 0; row < 16; row += AT_ONCE) {
         const Stored cells = Stored::load(rows[own_row + row] + own_slot);
-        if (is_filter(filter + row)) cells.store_global(y + target.offset + row * filter_step);
+        if (is_filter(filter + row)) cells.store_global(to);
+        to += AT_ONCE * filter_step;
+        // Or each row's offset would keep two registers.
+        if constexpr (Y_STEP_C == RUN_TIME) to = ptx::pinned(to);
       }
     }
     __syncwarp();

@@ -163,3 +163,7 @@ class TestPlanner:
         with forcing(KERNEL):
             launch = launches(shape, filters, kernel, dtype, False, stride=stride)[-1]
         assert assert_compiles_cleanly(launch) == 128 or dict(launch.constants)["REGISTERS"] == 128
+
+    def test_a_volume_s_channel_step_spills_nothing(self):
+        with forcing(KERNEL, positions=192, depth=4):
+            assert_compiles_cleanly(launches((8, 64, 33, 33, 33), 96, 1, np.float16, False)[-1])
