@@ -73,9 +73,9 @@ struct Results {
           const auto output = [&](int i) { return plane + (vector * STORE + i) % INTERLEAVED; };
           const auto values = Vector<OUTPUT, STORE>::of([&](int i) { return result(y, column(i), output(i)); });
           OUTPUT* to = advanced(line, column(0) * geometry.w.y_step + (output(0) - plane) * geometry.y_channel);
-          if (exists(y, column(RAGGED_STORES ? STORE - 1 : 0), output(0))) {
-            values.store_global(to);
-          } else if (RAGGED_STORES) {
+          const bool is_whole = exists(y, column(RAGGED_STORES ? STORE - 1 : 0), output(0));
+          values.store_global_if(is_whole, to);
+          if (RAGGED_STORES && !is_whole) {
             UNROLLED_FOR(i, STORE - 1) {
               if (exists(y, column(i), output(i))) to[i] = values.elements[i];
             }

@@ -73,14 +73,14 @@ struct Sums {
   template <class Cells>
   DEVICE void add_tap(const Cells& patch, StepWeights weights, int y, int tap_row, int tap_column) {
     const int row = Down::cell(y, tap_row);
-    if (!Down::meets_cell(y, tap_row) || is_padding_row(row)) return;
+    if (y % SPREAD_H != Down::first_sum(tap_row) || is_padding_row(row)) return;
     UNROLLED_FOR(i, STEP_CHANNELS * TILE_OUTPUTS) {
       const int channel = i / TILE_OUTPUTS, output = i % TILE_OUTPUTS;
       const Value weight = weights.at(tap_row, tap_column, channel, output);
       if (INTERPOLATE && y == 0) total_weight[output] += weight;
-      UNROLLED_FOR(x, SUMS_W) {
-        const int column = Across::cell(x, tap_column);
-        if (!Across::meets_cell(x, tap_column) || is_padding_column(column)) continue;
+      UNROLLED_FOR(run, SUMS_W / SPREAD_W) {
+        const int x = run * SPREAD_W + Across::first_sum(tap_column), column = Across::cell(x, tap_column);
+        if (is_padding_column(column)) continue;
         const Value cell = patch.at(row, column, output / TILE_FILTERS * STEP_CHANNELS + channel);
         if constexpr (INTERPOLATE) {
           sum[y][x][output] += weight * (cell == cell ? cell : 0);

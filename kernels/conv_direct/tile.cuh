@@ -69,9 +69,11 @@ DEVICE bool filter_exists(int group, int filter) {
 template <int STRIDE, int DILATION, int POOL_STRIDE, int SPREAD, int LAG>
 struct Reach {
   DEVICE static constexpr int position(int sum, int tap) { return sum * STRIDE + tap * DILATION - LAG; }
-  DEVICE static constexpr bool meets_cell(int sum, int tap) { return position(sum, tap) % SPREAD == 0; }
   DEVICE static constexpr int cell(int sum, int tap) { return position(sum, tap) / SPREAD; }
   DEVICE static constexpr int cells(int sums, int taps) { return cell(sums - 1, taps - 1) + 1; }
+
+  // The first sum in which a tap meets a cell. So it does in every SPREAD-th from there.
+  DEVICE static constexpr int first_sum(int tap) { return floor_mod(-position(0, tap), SPREAD); }
 
   // The cells from one tile to another that is so many results on, and from one step to another.
   template <class Count>

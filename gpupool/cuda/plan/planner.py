@@ -75,13 +75,13 @@ class Planner:
 
     def convolve_spread(self, problem: Convolution, x: View, weight: View, bias: View | None, y: View) -> bool:
         step = ConvStep(problem, x, weight, bias, y)
-        if forced := _forced_among(kernels.CONVOLUTION):
-            takes = forced[0] in kernels.SPREAD_CONVOLUTION
-        else:
-            takes = is_small(step.terms, y.size) or conv_direct.beats_phases(step, self._gpu)
-        if takes:
+        forced = _forced_among(kernels.CONVOLUTION)
+        if forced and forced[0] not in kernels.SPREAD_CONVOLUTION:
+            return False
+        if forced or is_small(max(step.terms, y.size * problem.taps), y.size):  # the general kernel tries every tap
             self._place(step, kernels.SPREAD_CONVOLUTION)
-        return takes
+            return True
+        return conv_direct.beats_phases(step, self._gpu) and self._place_tiled(step, kernels.SPREAD_CONVOLUTION)
 
     def pool(self, problem: Pooling, x: View, y: View, indices: View | None = None) -> None:
         self._place(PoolStep(problem, x, y, indices), kernels.POOLING)
