@@ -1,44 +1,79 @@
 // A copy or conversion between arrays whose innermost axes differ, such as from channels-first to channels-last.
-// A block takes a square through shared memory: it reads along the source's axis, and writes along the target's.
-#include "common/numbers.cuh"
+// A block takes ROWS by COLUMNS cells through shared memory: it reads along the source's axis, READ_WIDTH cells at a
+// time, and writes along the target's, WRITE_WIDTH at a time.
+#include "common/divider.cuh"
+#include "common/vector.cuh"
+#include "ptx/pinned.cuh"
 
 // The last axis is the target's innermost, and the one before it the source's.
 struct Sizes {
+  Divider blocks[RANK];
   i64 shape[RANK], target_steps[RANK], source_steps[RANK];
 };
 
-constexpr int COLUMN = RANK - 1, ROW = RANK - 2, LINES_AT_ONCE = THREADS / SIDE;
-constexpr int PITCH = SIDE + ceil_div(4, sizeof(OUTPUT));  // a column's cells lie in different banks
+using Read = Vector<INPUT, READ_WIDTH>;
+using Written = Vector<OUTPUT, WRITE_WIDTH>;
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+constexpr int COLUMN = RANK - 1, ROW = RANK - 2;
+constexpr int WORD_CELLS = ceil_div(4, sizeof(OUTPUT));
+constexpr int PITCH = (ceil_div(COLUMNS, WORD_CELLS) | 1) * WORD_CELLS;  // a column's cells lie in different banks
+static_assert(WORD_CELLS % WRITE_WIDTH == 0);
+
+// A thread's accesses to LINES lines of LENGTH cells, of which neighbouring threads take neighbouring ones.
+template <int LINES, int LENGTH, int WIDTH>
+struct Walk {
+  static constexpr int LANES = least(LENGTH / WIDTH, THREADS), AT_ONCE = THREADS / LANES;
+  static constexpr int ACROSS = LENGTH / WIDTH / LANES, DOWN = ceil_div(LINES, AT_ONCE), COUNT = ACROSS * DOWN;
+  static_assert(ACROSS * LANES * WIDTH == LENGTH);
+
+  int first_line = threadIdx.x / LANES, first_cell = threadIdx.x % LANES * WIDTH;
+
+  // Calls visit(number of the access, line, cell, address, whether it is real).
+  template <class Element, class Visit>
+  DEVICE void each(Element* corner, int lines, int length, i64 line_step, i64 cell_step, Visit visit) const {
+    const int lines_left = first_line < AT_ONCE ? lines - first_line : 0, cells_left = length - first_cell;
+    Element* line = corner + (first_line * line_step + first_cell * cell_step);
+    UNROLLED_FOR(i, DOWN) {
+      Element* cell = line = ptx::pinned(line);
+      UNROLLED_FOR(j, ACROSS) {
+        const int down = i * AT_ONCE, across = j * LANES * WIDTH;
+        visit(i * ACROSS + j, first_line + down, first_cell + across, cell, down < lines_left && across < cells_left);
+        cell = moved(cell, LANES * WIDTH, WIDTH > 1 ? 1 : cell_step);
+      }
+      line = moved(line, AT_ONCE, line_step);
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
     transpose(OUTPUT* __restrict__ target, const INPUT* __restrict__ source, const Sizes sizes) {
-  __shared__ OUTPUT square[SIDE][PITCH];
+  __shared__ __align__(16) OUTPUT held[ROWS][PITCH];
   u32 block = blockIdx.x;
   int sides[RANK];
   UNROLLED for (int axis = COLUMN; axis >= 0; --axis) {
-    const int share = axis >= ROW ? SIDE : 1;
-    const i64 first = i64(take_digit(block, ceil_div(sizes.shape[axis], share))) * share;
+    const int share = axis == COLUMN ? COLUMNS : axis == ROW ? ROWS : 1;
+    const i64 first = i64(sizes.blocks[axis].take(block)) * share;
     target += first * sizes.target_steps[axis];
     source += first * sizes.source_steps[axis];
     sides[axis] = min(sizes.shape[axis] - first, i64(share));
   }
 
-  const int along = threadIdx.x % SIDE, first_line = threadIdx.x / SIDE;
-  source += along * sizes.source_steps[ROW] + first_line * sizes.source_steps[COLUMN];
-  target += along * sizes.target_steps[COLUMN] + first_line * sizes.target_steps[ROW];
-
+  const Walk<COLUMNS, ROWS, READ_WIDTH> reads;
+  const auto each_read = [&](auto visit) {
+    reads.each(source, sides[COLUMN], sides[ROW], sizes.source_steps[COLUMN], sizes.source_steps[ROW], visit);
+  };
   // Every load is under way before the first is needed.
-  INPUT cells[SIDE / LINES_AT_ONCE] = {};
-  UNROLLED_FOR(i, SIDE / LINES_AT_ONCE) {
-    if (along < sides[ROW] && first_line + i * LINES_AT_ONCE < sides[COLUMN]) cells[i] = *source;
-    source += LINES_AT_ONCE * sizes.source_steps[COLUMN];
-  }
-  UNROLLED_FOR(i, SIDE / LINES_AT_ONCE) square[along][first_line + i * LINES_AT_ONCE] = convert<OUTPUT>(cells[i]);
+  Read cells[reads.COUNT];
+  each_read([&](int i, int, int, const INPUT* from, bool real) { cells[i] = Read::load_if(real, from); });
+  each_read([&](int i, int column, int row, const INPUT*, bool real) {
+    UNROLLED_FOR(k, READ_WIDTH) {
+      if (real) held[row + k][column] = convert<OUTPUT>(cells[i].elements[k]);
+    }
+  });
   __syncthreads();
-  UNROLLED_FOR(i, SIDE / LINES_AT_ONCE) {
-    const int row = first_line + i * LINES_AT_ONCE;
-    const OUTPUT cell = square[row][along];
-    if (along < sides[COLUMN] && row < sides[ROW]) *target = cell;
-    target += LINES_AT_ONCE * sizes.target_steps[ROW];
-  }
+  const Walk<ROWS, COLUMNS, WRITE_WIDTH> writes;
+  writes.each(target, sides[ROW], sides[COLUMN], sizes.target_steps[ROW], sizes.target_steps[COLUMN],
+              [&](int, int row, int column, OUTPUT* to, bool real) {
+                if (real) Written::load(&held[row][column]).store_global(to);
+              });
 }

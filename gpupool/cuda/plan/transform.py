@@ -4,7 +4,18 @@ import math
 from dataclasses import replace
 
 from gpupool import dtypes
-from gpupool.cuda.plan.launch import Launch, constants, flatten, type_name
+from gpupool.cuda.plan.launch import (
+    Launch,
+    constants,
+    divider,
+    even_part,
+    flatten,
+    known,
+    power_of_two_above,
+    power_of_two_below,
+    type_name,
+)
+from gpupool.cuda.plan.size_classes import SMALL_SIDE, word_cells
 from gpupool.problem import ACTIVATIONS, ceil_div
 from gpupool.views import WIDEST_ACCESS, View, memory_order
 
@@ -12,7 +23,9 @@ _THREADS = 256
 _RANKS = (3, 6, 9)  # that the kernel is compiled for
 _ROWS = 4  # that a thread moves, so that it works out its place once for several cells
 _LINE_CELLS = 4096  # into which one long run is folded
-_SQUARE_SIDE = 64  # of a block that transposes
+_SHORT_SIDE = 64  # of a block that transposes
+_BLOCK_ACCESSES = 16 * _THREADS
+_MOST_CELLS = 2**30  # of a launch, whose threads are numbered in 32 bits
 _FEW_CELLS = 2**16  # below which one scalar kernel serves every alignment
 
 
@@ -32,7 +45,20 @@ def plan(
         lines, rest = divmod(views[0].size, _LINE_CELLS)
         pieces = [[view[slice(lines * _LINE_CELLS),].reshape((lines, _LINE_CELLS)) for view in views]]
         pieces += [[view[slice(lines * _LINE_CELLS, None),] for view in views]] if rest else []
-    return [_launch(to, source and cells, gradient and slopes, activation) for to, cells, slopes in pieces]
+    return [
+        _launch(to, source and cells, gradient and slopes, activation)
+        for piece in pieces
+        for to, cells, slopes in _parts(piece)
+    ]
+
+
+def _parts(views: list[View]) -> list[list[View]]:
+    """The views, cut along their outermost axes until each part suits one launch."""
+    if views[0].size <= _MOST_CELLS:
+        return [views]
+    axis, extent = next((axis, extent) for axis, extent in enumerate(views[0].shape) if extent > 1)
+    halves = slice(extent // 2), slice(extent // 2, None)
+    return [part for half in halves for part in _parts([view[(*[slice(None)] * axis, half)] for view in views])]
 
 
 def _merged(views: list[View]) -> list[View]:
@@ -56,12 +82,15 @@ def _launch(target: View, source: View | None, gradient: View | None, activation
     order = (*(axis for axis in outer if axis != rank - 1), rank - 1)
     arrays = [view and view.reshape(shape).transpose(order) for view in (target, source, gradient)]
     given = [view for view in arrays if view]
-    if source and not activation and _suits_squares(given[0], given[1]):
+    if source and not activation and _transposes(given[0], given[1]):
         return _transposing(given[0], given[1])
-    widest = WIDEST_ACCESS // max(view.itemsize for view in given) if target.size > _FEW_CELLS else 1
+    is_large = target.size > _FEW_CELLS
+    widest = WIDEST_ACCESS // max(view.itemsize for view in given) if is_large else 1
     width = math.gcd(widest, *(view.vector_width(rank - 1) for view in given))
     *blocks, rows, columns = given[0].shape
-    items = math.prod(blocks) * ceil_div(rows, _ROWS) * (columns // width)
+    thread_rows = 2 * _ROWS if is_large and width * target.itemsize < 8 and rows >= 4 * _ROWS else _ROWS
+    shares = (*blocks, ceil_div(rows, thread_rows), columns // width)
+    items, code = math.prod(shares), activation_code(activation)
     source_dtype = (source or target).dtype
     value = dtypes.accumulator(source_dtype, target.dtype) if activation else target.dtype
     return Launch(
@@ -72,35 +101,53 @@ def _launch(target: View, source: View | None, gradient: View | None, activation
             OUTPUT=type_name(target.dtype),
             VALUE=type_name(value),
             ACTIVATES=activation is not None,
+            ACTIVATION=known(code, is_large),
+            SLOPE=gradient is not None,
             THREADS=_THREADS,
             RANK=rank,
-            ROWS=_ROWS,
+            ROWS=thread_rows,
             WIDTH=width,
         ),
         (ceil_div(items, _THREADS),),
         _THREADS,
         tuple(arrays),
-        flatten(items, activation_code(activation), given[0].shape, ((view or given[0]).steps for view in arrays)),
+        flatten(items, code, rows, map(divider, shares), ((view or given[0]).steps for view in arrays)),
         summary=f"elementwise, {width} at a time",
     )
 
 
-def _suits_squares(target: View, source: View) -> bool:
-    """Whether a large source lies along the target's rows, and both axes fill a good part of a square."""
+def _transposes(target: View, source: View) -> bool:
+    """Whether a large source lies along the target's rows, and the two axes fill a good part of a block."""
     row_step, column_step = map(abs, source.steps[-2:])
-    return target.size > _FEW_CELLS and 0 < row_step < column_step and 4 * min(target.shape[-2:]) >= _SQUARE_SIDE
+    return target.size > _FEW_CELLS and 0 < row_step < column_step and math.prod(target.shape[-2:]) >= 4 * _THREADS
 
 
 def _transposing(target: View, source: View) -> Launch:
     *outer, rows, columns = target.shape
-    types = {"INPUT": type_name(source.dtype), "OUTPUT": type_name(target.dtype)}
+    read_width, write_width = (
+        word if view.vector_width(axis) % (word := word_cells(view.itemsize)) == 0 else 1
+        for view, axis in ((source, target.ndim - 2), (target, target.ndim - 1))
+    )
+    cells = _BLOCK_ACCESSES * min(read_width, write_width, 2)
+    if rows <= columns:
+        height, width = _sides(rows, read_width, columns, cells)
+    else:
+        width, height = _sides(columns, write_width, rows, cells)
+    blocks = (*outer, ceil_div(rows, height), ceil_div(columns, width))
     return Launch(
         "transpose.cu",
         "transpose",
-        constants(**types, THREADS=_THREADS, RANK=target.ndim, SIDE=_SQUARE_SIDE),
-        (math.prod(outer) * ceil_div(rows, _SQUARE_SIDE) * ceil_div(columns, _SQUARE_SIDE),),
+        constants(INPUT=type_name(source.dtype), OUTPUT=type_name(target.dtype), THREADS=_THREADS, RANK=target.ndim)
+        + constants(ROWS=height, COLUMNS=width, READ_WIDTH=read_width, WRITE_WIDTH=write_width),
+        (math.prod(blocks),),
         _THREADS,
         (target, source),
-        flatten(target.shape, target.steps, source.steps),
-        summary=f"transposes squares of {_SQUARE_SIDE}",
+        flatten(map(divider, blocks), target.shape, target.steps, source.steps),
+        summary=f"transposes {height}x{width} cells at a time",
     )
+
+
+def _sides(short: int, access: int, long: int, cells: int) -> tuple[int, int]:
+    """Of a block of up to so many cells. A few channels are taken whole, with a long run of pixels."""
+    side = access * even_part(short // access, _SHORT_SIDE // access) if short <= SMALL_SIDE else _SHORT_SIDE
+    return side, min(power_of_two_below(cells // side), power_of_two_above(long))

@@ -251,7 +251,7 @@ def _with_staging(job: Job, tile: Tile) -> Tile:
 def _fits(job: Job, tile: Tile) -> bool:
     """Whether the tile's live values fit in registers, and its code in the time to compile."""
     # Narrow cells take more instructions each.
-    if unrolled(job, tile) > MOST_UNROLLED * (1 if job.cells.itemsize >= WORD_BYTES else 0.75):
+    if unrolled(job, tile) > MOST_UNROLLED * (1 if job.cells.itemsize >= WORD_BYTES else 0.625):
         return False
     if job.backward:
         return new_cells(job, tile) * job.state_words <= _LIVE_REGISTERS

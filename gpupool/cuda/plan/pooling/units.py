@@ -4,7 +4,17 @@ import math
 from dataclasses import dataclass, replace
 
 from gpupool.cuda.plan.gpu import Gpu
-from gpupool.cuda.plan.launch import Constants, constants, divider, flatten, known, power_of_two_below, round_up
+from gpupool.cuda.plan.launch import (
+    LARGEST_INT,
+    Constants,
+    constants,
+    divider,
+    flatten,
+    known,
+    power_of_two_below,
+    require,
+    round_up,
+)
 from gpupool.cuda.plan.pooling.job import PIXEL, SAMPLES, WIDTH, Job, ending, pixel_constants, row_alignment
 from gpupool.cuda.plan.pooling.windows import pattern, pattern_constants, window_words
 from gpupool.problem import ceil_div
@@ -38,6 +48,7 @@ class Units:
 
 def cut(job: Job, gpu: Gpu) -> Units:
     """The units of a window's row, or in the backward pass of a whole row."""
+    require(job.cells.shape[SAMPLES] <= LARGEST_INT, "there are too many planes")
     units = _of_one_sample(job)
     return replace(units, repeats=_repeats(job, units, gpu))
 

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from gpupool.cuda.plan.launch import LARGEST_INT, Constants, constants, divider, flatten, known, per_axis
-from gpupool.cuda.plan.pooling.job import DEPTH, HEIGHT, PLANES, WIDTH, Job
+from gpupool.cuda.plan.pooling.job import DEPTH, HEIGHT, PIXEL, PLANES, WIDTH, Job
 from gpupool.problem import Axis
+from gpupool.views import View
 
 
 def pattern(axis: Axis) -> str:
@@ -42,9 +43,15 @@ def needs_long_offsets(job: Job) -> bool:
     _, height, width = job.problem.sizes
     along = [2 * (axis.size + axis.before + axis.after + axis.span + axis.stride) for axis in job.axes]
     shared = [2 * axis.bins.cells * (axis.bins.windows + 1) for axis in job.axes if axis.bins]
-    extents = [2 * view.extent(DEPTH, HEIGHT, WIDTH) for view in job.arrays if view]
+    extents = [2 * (view.extent(DEPTH, HEIGHT, WIDTH) + _overhang(job, view)) for view in job.arrays if view]
     counts = (2 * job.axes[0].size * height * width, job.problem.taps, abs(job.uniform_divisor))
     return max(*along, *shared, *extents, *counts) > LARGEST_INT
+
+
+def _overhang(job: Job, view: View) -> int:
+    """How far outside an array a run of reads may start, and still reach into it."""
+    along = zip(job.axes, view.steps[DEPTH:PIXEL], strict=True)
+    return sum((axis.before + axis.span) * abs(step) for axis, step in along if axis.is_padded or job.backward)
 
 
 def pattern_constants(job: Job) -> Constants:
