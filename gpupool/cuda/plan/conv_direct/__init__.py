@@ -87,7 +87,8 @@ def _unrolled_steps(block: Block) -> int:
     step, shape = block.unrolled, block.shape
     loops = ceil_div(block.terms.columns, step.columns), ceil_div(block.terms.rows, step.rows), block.steps
     steps = next((count for count in loops if count > 1), 1)
-    most = min(_UNROLLED_PRODUCTS // shape.sum_words // step.products, 8)
+    # The compiler also has to work through the taps that fall between spread cells.
+    most = min(_UNROLLED_PRODUCTS // (shape.sum_words * shape.plane_spread * step.products), 8)
     if not block.tile.staged:
         prefetched = _PREFETCHED_CELLS // (step.cells * shape.sum_words * (2 if block.global_load() == 1 else 1))
         most = min(most, prefetched) if prefetched >= 3 and not block.skips_rows else 1
