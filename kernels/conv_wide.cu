@@ -2,7 +2,8 @@
 // Its im2col mode handles stride, dilation, padding and the batch's edges, and nothing depends on a plane's size.
 //
 // Blocks are persistent. One thread starts copies, a chunk of channels of one tap a stage. TEAMS warpgroups multiply,
-// each POSITION_BLOCKS x 64 positions by TILE_FILTERS filters.
+// each POSITION_BLOCKS x 64 positions by TILE_FILTERS filters. A tile of a strided transposed convolution has
+// the results of one phase, and only the taps that meet a cell there.
 #include "conv_wide/load.cuh"
 #include "conv_wide/multiply.cuh"
 #include "conv_wide/store.cuh"
@@ -52,12 +53,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
   } else {
     if constexpr (TRADES_REGISTERS) ptx::raise_registers<TEAM_REGISTERS>();
-    ROLLED for (u32 number = blockIdx.x; number < u32(sizes.tiles); number += gridDim.x) {
+    ROLLED for (u32 number = blockIdx.x, turn = 0; number < u32(sizes.tiles); number += gridDim.x, ++turn) {
       const Tile tile = tile_of(number, sizes);
       const Biases biases(bias, sizes, tile);
       Sums sums;
-      multiply_tile(sums, shared, warp, step);
-      store_tile(sums, biases, shared, y, sizes, tile, warp, step / TILE_STEPS);
+      multiply_tile(sums, shared, warp, step, sizes.steps_of(tile.phase));
+      store_tile(sums, biases, shared, y, sizes, tile, warp, turn);
     }
     ptx::wait_for_stores<0>();
   }

@@ -25,16 +25,18 @@ DEVICE void load_weights(Stage& stage, const TensorMap& weight, u64* barrier, in
 
 DEVICE void load_tile(Shared& shared, const TensorMap& x, const TensorMap& weight, const Sizes& sizes, Tile tile,
                       u32& step) {
-  const Windows& windows = sizes.windows;
   const WeightPlaces& places = sizes.weight;
-  const Corner first = windows.corner_of(tile.position);
+  const Corner first = sizes.windows.corner_of(tile.position);
+  const Taps& planes = sizes.depth.taps[tile.phase.plane];
+  const Taps& rows = sizes.height.taps[tile.phase.row];
+  const Taps& columns = sizes.width.taps[tile.phase.column];
   const int input_chunk = tile.group * int(sizes.chunks), weight_chunk = tile.group * int(places.group_chunks);
   const int filter = tile.group * int(places.group_filters) + tile.filter;
-  ROLLED for (int plane = 0; plane < int(windows.depth.kernel); ++plane) {
-    ROLLED for (int row = 0; row < int(windows.height.kernel); ++row) {
-      ROLLED for (int column = 0; column < int(windows.width.kernel); ++column) {
-        const Tap offsets = windows.tap_at(plane, row, column);
-        const int tap = places.tap_at(plane, row, column);
+  ROLLED for (int plane = 0; plane < int(planes.count); ++plane) {
+    ROLLED for (int row = 0; row < int(rows.count); ++row) {
+      ROLLED for (int column = 0; column < int(columns.count); ++column) {
+        const Tap offsets = {columns.offset(column), rows.offset(row), planes.offset(plane)};
+        const int tap = places.tap_at(planes.place(plane), rows.place(row), columns.place(column));
         ROLLED for (int chunk = 0; chunk < int(sizes.chunks); ++chunk, ++step) {
           Stage& stage = shared.stages[step % STAGES];
           u64* barrier = shared.ring.filling(step);

@@ -49,6 +49,28 @@ DEVICE void send(const TensorMap& y, uint4* piece, const Sizes&, Tile at, int wa
   }
 }
 
+struct Pixel {
+  Place place;
+  bool is_real;
+};
+
+// The result that a window has in a phase.
+DEVICE Pixel pixel_of(const Sizes& sizes, int position, Phase phase) {
+  Place at = sizes.windows.place_of(position);
+  if constexpr (INPUT_TRANSPOSED) {
+    u32 rest = at.w;
+    at.w = sizes.width.windows.take(rest);
+    at.h = sizes.height.windows.take(rest);
+    at.d = rest;
+  }
+  const int plane = int(at.d) * PHASES_D + phase.plane, row = int(at.h) * PHASES_H + phase.row;
+  const int column = int(at.w) * PHASES_W + phase.column;
+  const bool is_inside =
+      plane < int(sizes.depth.results) && row < int(sizes.height.results) && column < int(sizes.width.results);
+  constexpr bool OVERHANGS = INPUT_TRANSPOSED || PHASES_D * PHASES_H * PHASES_W > 1;
+  return {{at.n, 0, u32(plane), u32(row), u32(column)}, position < int(sizes.positions) && (!OVERHANGS || is_inside)};
+}
+
 // A warp that has passed this barrier knows that the others have read the piece before.
 DEVICE void send(Output* y, uint4* piece, const Sizes& sizes, Tile at, int warp) {
   constexpr int THREADS_A_LINE = LINE_CELLS / STORE_WIDTH, AT_ONCE = WARPGROUP / THREADS_A_LINE;
@@ -60,10 +82,9 @@ DEVICE void send(Output* y, uint4* piece, const Sizes& sizes, Tile at, int warp)
     const u32 line = round * AT_ONCE + thread / THREADS_A_LINE;
     const int position = CHANNELS_LAST ? line : along, filter = CHANNELS_LAST ? along : line;
     const auto cells = Vector<Output, STORE_WIDTH>::load(cell_of(piece, position, filter));
-    const Place pixel = sizes.windows.place_of(at.position + position);
-    const bool is_pixel = at.position + position < int(sizes.positions) && int(pixel.w) < int(sizes.width);
-    const bool is_real = is_pixel && at.filter + filter < int(sizes.filters);
-    cells.store_global_if(is_real, y + sizes.y.offset(pixel) + filter * sizes.y.c);
+    const Pixel pixel = pixel_of(sizes, at.position + position, at.phase);
+    const bool is_real = pixel.is_real && at.filter + filter < int(sizes.filters);
+    cells.store_global_if(is_real, y + sizes.y.offset(pixel.place) + filter * sizes.y.c);
   }
 }
 
@@ -91,7 +112,7 @@ DEVICE void store_tile(const Sums& sums, const Biases& biases, Shared& shared, c
   constexpr int FILTER_PIECES = ceil_div(TILE_FILTERS, PIECE_FILTERS), PIECES = FILTER_PIECES * POSITION_BLOCKS;
   UNROLLED_FOR(number, FILTER_PIECES) {
     const int first = least(number * PIECE_FILTERS, TILE_FILTERS - PIECE_FILTERS);
-    Tile at = {tile.filter + first, tile.group, tile.position + warp / 4 * TEAM_POSITIONS};
+    Tile at = {tile.filter + first, tile.group, tile.position + warp / 4 * TEAM_POSITIONS, tile.phase};
     UNROLLED_FOR(block, POSITION_BLOCKS) {
       uint4* piece = shared.outgoing[warp / 4][(turn * PIECES + number * POSITION_BLOCKS + block) % 2];
       if constexpr (IS_MAPPED) {

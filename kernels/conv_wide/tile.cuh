@@ -18,14 +18,41 @@ struct WeightPlaces {
   }
 };
 
+// The taps of one phase along one axis: their places in the weight, and how far they lie from a window's start.
+struct Taps {
+  i64 count, first, step, first_offset, gap;
+
+  DEVICE int place(int tap) const { return int(first) + tap * int(step); }
+  DEVICE u16 offset(int tap) const { return u16(int(first_offset) + tap * int(gap)); }
+};
+
+// Where a transposed convolution spreads the cells, each window has COUNT neighbouring results, one in each phase.
+template <int COUNT>
+struct Phases {
+  Divider windows;
+  i64 results;
+  Taps taps[COUNT];
+};
+
+struct Phase {
+  int plane, row, column;
+};
+
 struct Sizes {
-  Windows windows;
+  Windows windows;  // one row of whole squares for each image if INPUT_TRANSPOSED
+  Phases<PHASES_D> depth;
+  Phases<PHASES_H> height;
+  Phases<PHASES_W> width;
   WeightPlaces weight;
   Divider group_tiles, groups;
   i64 chunks, filters;  // of a group
-  i64 width;            // of the result, which has fewer columns than there are windows if INPUT_TRANSPOSED
   i64 positions, tiles, bias_step;
   Steps y;
+
+  DEVICE int steps_of(Phase phase) const {
+    const int taps = depth.taps[phase.plane].count * height.taps[phase.row].count * width.taps[phase.column].count;
+    return known<TILE_STEPS, int>(taps * int(chunks));
+  }
 };
 
 constexpr int TEAM_POSITIONS = 64 * POSITION_BLOCKS, TILE_POSITIONS = TEAMS * TEAM_POSITIONS;
@@ -47,9 +74,13 @@ static_assert(sizeof(Shared) == SHARED_BYTES && STAGES >= 2);
 
 struct Tile {
   int filter, group, position;  // the first of each
+  Phase phase;
 };
 
+// Blocks that run together take the phases of the same windows, so they share the input and the result's sectors in L2.
 DEVICE Tile tile_of(u32 number, const Sizes& sizes) {
+  const int column = take_digit(number, PHASES_W), row = take_digit(number, PHASES_H);
+  const int plane = take_digit(number, PHASES_D);
   const int filter = sizes.group_tiles.take(number) * TILE_FILTERS, group = sizes.groups.take(number);
-  return {filter, group, int(number * TILE_POSITIONS)};
+  return {filter, group, int(number * TILE_POSITIONS), {plane, row, column}};
 }

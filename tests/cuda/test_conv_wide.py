@@ -73,6 +73,38 @@ def test_a_transposed_convolution_reads_its_weights_in_place(hopper, groups, til
     assert set(entries(plan.launches)) <= {KERNEL, "conv_finish"}
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_random_transposed_problems(hopper, seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = (2, 2, 1, 2, 3)[seed % 5], pick(rng, 1, 1, 2)
+    sizes, window, options = random_windows(rng, rank, (70, 5, 2)[rank - 1])
+    options["stride"] = [pick(rng, 1, 2, 2, 3) for _ in range(rank - 1)] + [pick(rng, 2, 2, 3, 4)]
+    options["padding"] = [pick(rng, 0, 1, size // 2) if size > 2 else 0 for size in sizes]
+    options["output_padding"] = [int(rng.integers(stride)) for stride in options["stride"]]
+    dtype, precision = pick(rng, *((half, "exact") for half in HALVES), ("f4", "exact"), ("f4", "tf32"))
+    channels = groups * (pick(rng, 21, 64, 72) if groups == 1 else 32 if dtype == "f4" else 64)
+    filters, last = pick(rng, 24, 35, 72), pick(rng, False, True)
+    x = with_holes(rng, noise(rng, (pick(rng, 1, 2), channels, *sizes), dtype, last))
+    weight = noise(rng, (channels, filters, *window), dtype, last, (channels * np.prod(window)) ** -0.5)
+    arrays = random_view(rng, x), weight, pick(rng, None, noise(rng, (groups * filters,), dtype))
+    options |= {"groups": groups, "activation": pick(rng, None, *ACTIVATIONS), "precision": precision}
+    transpose = getattr(gp, f"conv_transpose{rank}d")
+    hopper.check(
+        transpose, *arrays, kernel=KERNEL, tile=tile_of(*pick(rng, *TILES)), layout="channels_first", **options
+    )
+
+
+@pytest.mark.parametrize(("window", "dtype"), [(1, np.float32), (2, np.float16)])
+def test_phases_of_one_tap_or_none_read_channels_first_in_place(hopper, window, dtype):
+    rng = np.random.default_rng(0)
+    x, weight = with_holes(rng, noise(rng, (2, 72, 7, 8), dtype)), noise(rng, (72, 40, window, window), dtype)
+    arrays = x, weight, noise(rng, (40,), dtype)
+    hopper.check(gp.conv_transpose2d, *arrays, stride=2, kernel=KERNEL, tile={"slices": 1}, orders=ALL_ORDERS)
+    with forcing(KERNEL):
+        (plan,) = plans(gp.conv_transpose2d, *arrays, stride=2)
+    assert all(launch.source.startswith("conv") for launch in plan.launches)
+
+
 @pytest.mark.parametrize(("dtype", "last"), [(np.float16, True), (np.float32, False)])
 def test_slices_of_the_channels_add_up(hopper, dtype, last):
     rng = np.random.default_rng(0)
@@ -167,3 +199,11 @@ class TestPlanner:
         with forcing(KERNEL, **tile_of(*tile)):
             launch = launches((256, 256, 14, 14), 256, 3, dtype, False)[-1]
         assert assert_compiles_cleanly(launch) == REGISTERS // launch.threads // 8 * 8
+
+    @pytest.mark.parametrize(("dtype", "packing"), [("f2", []), ("f4", ["conv_wide_pack"])])
+    def test_all_phases_of_a_strided_gradient_are_one_launch(self, dtype, packing):
+        x, weight = (np.empty((count, side, side, 256), dtype) for count, side in [(256, 14), (256, 3)])
+        (plan,) = plans(gp.conv_transpose2d, *(np.moveaxis(array, -1, 1) for array in (x, weight)), stride=2)
+        assert entries(plan.launches) == [*packing, KERNEL]
+        assert plan.launches[-1].grid == (131,)  # or a block would always get the same phase
+        assert_compiles_cleanly(plan.launches[-1])

@@ -24,7 +24,7 @@ from gpupool.cuda.plan.weight_grad import (
 )
 
 CONVOLUTION: tuple[ModuleType, ...] = (conv_wgmma, conv_wide, conv_toeplitz, conv_mma, conv_direct, conv_general)
-SPREAD_CONVOLUTION: tuple[ModuleType, ...] = (conv_direct, conv_general)
+SPREAD_CONVOLUTION: tuple[ModuleType, ...] = (conv_wide, conv_direct, conv_general)
 POOLING: tuple[ModuleType, ...] = (pool, pool_passes, pool_wide, pool_bins, pool_general)
 UNPOOLING: tuple[ModuleType, ...] = (
     pool_backward,

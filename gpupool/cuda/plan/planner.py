@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from gpupool.cuda.plan import conv_direct, conv_general, fold, kernels, tidy, transform
+from gpupool.cuda.plan import conv_general, fold, kernels, tidy, transform
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Context, Declined, Launch, Unfused, round_up
 from gpupool.cuda.plan.steps import ConvStep, PoolStep, UnpoolStep, WeightGradientStep
@@ -81,7 +81,7 @@ class Planner:
         if forced or is_small(max(step.terms, y.size * problem.taps), y.size):  # the general kernel tries every tap
             self._place(step, kernels.SPREAD_CONVOLUTION)
             return True
-        return conv_direct.beats_phases(step, self._gpu) and self._place_tiled(step, kernels.SPREAD_CONVOLUTION)
+        return self._place_tiled(step, kernels.SPREAD_CONVOLUTION)
 
     def pool(self, problem: Pooling, x: View, y: View, indices: View | None = None) -> None:
         self._place(PoolStep(problem, x, y, indices), kernels.POOLING)

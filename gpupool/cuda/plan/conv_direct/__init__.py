@@ -34,6 +34,7 @@ def beats_phases(step: ConvStep, gpu: Gpu) -> bool:
 
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
+    context.prefer(step.problem.spread == 1 or beats_phases(step, context.gpu), "a launch for each phase is faster")
     if pool := step.problem.pool:
         require(are_plain(pool.axes), "it fuses no dilated or adaptive pool")
         context.prefer(not step.suits_tensor_cores(context.gpu), "the tensor cores and a pool of its own are faster")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpupool.cuda.plan import conv_costs, copy_engine, slices, tensor_cores
-from gpupool.cuda.plan.conv_wide import inputs, rules, weights
+from gpupool.cuda.plan.conv_wide import inputs, phases, rules, weights
 from gpupool.cuda.plan.conv_wide.layout import Layer, Layout, Tile
 from gpupool.cuda.plan.copy_engine import LARGEST_COUNT
 from gpupool.cuda.plan.gpu import Gpu
@@ -17,11 +17,13 @@ from gpupool.cuda.plan.launch import (
     constants,
     divider,
     flatten,
+    known,
+    per_axis,
     require,
     type_name,
 )
 from gpupool.cuda.plan.rates import LAUNCH_CLOCKS
-from gpupool.cuda.plan.steps import C, ConvStep, W
+from gpupool.cuda.plan.steps import C, ConvStep, D
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
 from gpupool.problem import ceil_div
 from gpupool.views import View
@@ -65,28 +67,42 @@ def _choose(step: ConvStep, context: Context) -> _Choice:
     require(not step.problem.pool, "it fuses no pool")
     require(step.border == "zeros", "it pads only with zeros")
     how = tensor_cores.math_of(step, context)
-    context.prefer(step.group_filters >= _FEWEST_FILTERS, "too few filters would leave its tiles half empty")
+    require(all(axis.spread <= phases.MOST_PHASES for axis in step.problem.axes), "the stride has too many phases")
+    is_spread = step.problem.spread > 1
+    context.prefer(
+        is_spread or step.group_filters >= _FEWEST_FILTERS, "too few filters would leave its tiles half empty"
+    )
     readable, copying, is_transposed = inputs.readable(step, context)
     layer = Layer(readable, how, is_transposed)
     _accept(layer, context)
     total, tile = rules.best_tile(layer, gpu)
     if copying:
         moving = conv_costs.moving(conv_costs.read_bytes(step) + readable.x.nbytes, gpu) / _COPYING_SHARE
-        repays = moving < _MOST_COPYING * conv_costs.multiplying(step, how, gpu)
+        repays = is_spread or moving < _MOST_COPYING * conv_costs.multiplying(step, how, gpu)
         context.prefer(
             repays and readable.x.nbytes <= _LARGEST_COPY_BYTES, "a channels-last copy of the input would cost too much"
         )
         total = _COPYING_MARGIN * (LAUNCH_CLOCKS + moving + total)
+    if is_spread and not (step.group_filters >= _FEWEST_FILTERS and _fills_stages(layer)):
+        context.prefer(total < rules.rival_clocks(step, how, gpu), "too few channels or filters would fill its tiles")
     return _Choice(total, copying, layer, tile)
 
 
 def _accept(layer: Layer, context: Context) -> None:
     step, held = layer.step, layer.chunks * layer.chunk_cells
     require(step.groups == 1 or step.group_channels == held, "a stage would hold another group's channels")
-    cells = 4 * max(step.x.shape[C], step.y.shape[C], step.x.shape[W])  # of 16 bits, as the maps count them
-    require(max(layer.positions, cells, *step.x.shape) < LARGEST_COUNT, "its coordinates have 32 bits")
+    cells = 4 * max(
+        step.x.shape[C], step.y.shape[C], math.prod(step.x.shape[D:]) if layer.is_transposed else 0
+    )  # of 16 bits, as the maps count them
+    require(max(layer.positions, cells, *step.x.shape, *step.y.shape) < LARGEST_COUNT, "its coordinates have 32 bits")
     layer.input_map(1)
-    context.prefer(step.group_channels >= _LEAST_FILL * held, "too few channels would leave its stages half empty")
+    context.prefer(
+        step.problem.spread > 1 or _fills_stages(layer), "too few channels would leave its stages half empty"
+    )
+
+
+def _fills_stages(layer: Layer) -> bool:
+    return layer.step.group_channels >= _LEAST_FILL * layer.chunks * layer.chunk_cells
 
 
 def _launches(layout: Layout, context: Context) -> list[Launch]:
@@ -97,15 +113,16 @@ def _launches(layout: Layout, context: Context) -> list[Launch]:
     maps = layer.input_map(tile.positions), weight.map, layer.result_map
     macros = tensor_cores.family_constants(step, layer.math) + _constants(layout, weight)
     sizes = flatten(
-        (copy_engine.window_words(layer.windows), weight.places, map(divider, (layout.group_tiles, step.groups))),
-        (layer.chunks, step.group_filters, step.y.shape[W], layer.positions, layout.tiles),
+        (copy_engine.window_words(layer.windows), (along.words for along in layer.phases)),
+        (weight.places, map(divider, (layout.group_tiles, step.groups))),
+        (layer.chunks, step.group_filters, layer.positions, layout.tiles),
         (step.bias_step, step.y.steps),
     )
     summary = (
         f"Hopper copy engine ({layer.math.name}): {tile.positions} positions x {tile.filters} filters, "
-        f"{layout.stages} stages"
+        f"{layout.stages} stages" + (f", {len(layer.steps)} phases" if len(layer.steps) > 1 else "")
     )
-    grid, arrays = (min(layout.tiles, context.gpu.multiprocessors),), (step.x, weight.view, step.y, step.bias)
+    grid, arrays = (layout.blocks,), (step.x, weight.view, step.y, step.bias)
     launch = Launch(
         SOURCE, "conv_wide", macros, grid, layout.threads, arrays, sizes, layout.shared_bytes, summary, maps
     )
@@ -114,13 +131,13 @@ def _launches(layout: Layout, context: Context) -> list[Launch]:
 
 def _constants(layout: Layout, weight: weights.Weights) -> Constants:
     layer, tile = layout.layer, layout.tile
-    return constants(
+    return per_axis(constants(PHASES=len(along.each)) for along in layer.phases) + constants(
         OUTPUT=type_name(layer.step.y.dtype),
         TEAMS=tile.teams,
         POSITION_BLOCKS=tile.position_blocks,
         TILE_FILTERS=tile.filters,
-        TILE_STEPS=layer.steps,
-        HAS_DEPTH=layer.step.problem.has_depth,
+        TILE_STEPS=known(layer.steps[0], len(set(layer.steps)) == 1),
+        HAS_DEPTH=layer.windows.has_depth,
         INPUT_TRANSPOSED=layer.is_transposed,
         WEIGHTS_TRANSPOSED=weight.is_transposed,
         CHANNELS_LAST=layer.step.result_is_channels_last,

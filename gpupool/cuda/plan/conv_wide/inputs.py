@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpupool.cuda.plan import copy_engine, transform
+from gpupool.cuda.plan.conv_wide import phases
 from gpupool.cuda.plan.copy_engine import LARGEST_WINDOW_STRIDE, ROW_BYTES
 from gpupool.cuda.plan.gpu import SECTOR_BYTES
 from gpupool.cuda.plan.launch import Context, Launch, round_up
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
-from gpupool.cuda.plan.tensor_core_shape import simplified
 from gpupool.dtypes import DType
 from gpupool.problem import Axis
 from gpupool.views import CHANNELS_LAST, Shape, View, memory_order
@@ -21,7 +21,7 @@ _LEAST_FILL = 0.7  # of the panels that cover a plane
 class Input(NamedTuple):
     step: ConvStep
     copying: tuple[Launch, ...] = ()
-    is_transposed: bool = False  # a pointwise layer's, with its one row of positions adjacent
+    is_transposed: bool = False  # a pointwise layer's, with each image's positions adjacent
 
 
 def readable(step: ConvStep, context: Context) -> Input:
@@ -29,8 +29,8 @@ def readable(step: ConvStep, context: Context) -> Input:
     is_readable = x.dtype == dtype and copy_engine.is_readable(x)
     is_thin = step.group_channels * dtype.itemsize < ROW_BYTES // 2
     leaps = any(axis.stride > LARGEST_WINDOW_STRIDE and axis.out > 1 for axis in step.problem.axes)
-    if not is_readable and (in_place := _as_rows(step)):
-        return in_place
+    if not is_readable and _reads_as_rows(step):
+        return Input(step, is_transposed=True)
     if (is_thin or leaps or (step.problem.taps == 1 and not is_readable)) and (patches := _as_patches(step, context)):
         return patches
     if is_readable:
@@ -40,18 +40,19 @@ def readable(step: ConvStep, context: Context) -> Input:
 
 
 def transposed(x: View) -> View:
-    """A row's positions as channels, and its channels as a row."""
-    return x.transpose((N, W, D, H, C))
+    """An image's adjacent positions as channels, and its channels as a row."""
+    row = replace(x, shape=(*x.shape[:D], 1, 1, math.prod(x.shape[D:])), steps=(*x.steps[:D], 0, 0, 1))
+    return row.transpose((N, W, D, H, C))
 
 
-def _as_rows(step: ConvStep) -> Input | None:
-    if not step.is_pointwise or step.x.dtype != step.y.dtype:
-        return None
-    flat, _ = simplified(step)
-    row_bytes = flat.x.shape[W] * flat.x.itemsize
+def _reads_as_rows(step: ConvStep) -> bool:
+    """Whether each window is one cell, and each channel of an image a run that fills its panels well."""
+    x = step.x
+    is_pointwise = all(along.windows.is_identity for along in phases.of_problem(step.problem))
+    row_bytes = math.prod(x.shape[D:]) * x.itemsize
     is_full = row_bytes >= _LEAST_FILL * round_up(row_bytes, ROW_BYTES)
-    is_readable = flat.x.shape[D:W] == (1, 1) and copy_engine.is_readable(transposed(flat.x))
-    return Input(flat, is_transposed=True) if is_full and is_readable else None
+    is_row = x.dtype == step.y.dtype and x.is_dense(D, H, W)
+    return is_pointwise and is_full and is_row and copy_engine.is_readable(transposed(x))
 
 
 def _as_patches(step: ConvStep, context: Context) -> Input | None:
@@ -60,7 +61,7 @@ def _as_patches(step: ConvStep, context: Context) -> Input | None:
     order = [axis for axis in memory_order(weight) if axis >= _CHANNEL]
     term_step = copy_engine.even_step(weight, *reversed(order))
     are_apart = all(not axis.is_padded and (axis.kernel <= axis.stride or axis.out == 1) for axis in problem.axes)
-    if step.groups > 1 or term_step is None or not are_apart:
+    if step.groups > 1 or problem.spread > 1 or term_step is None or not are_apart:
         return None
     walks = list(zip(x.steps[D:], problem.axes, strict=True))
     term_steps = x.steps[C], *(along * axis.dilation for along, axis in walks)

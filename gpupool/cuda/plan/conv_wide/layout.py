@@ -1,11 +1,11 @@
 """A tile of conv_wide.cu, and every size that follows from it. tile.cuh explains the words."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from gpupool.cuda.plan import copy_engine
-from gpupool.cuda.plan.conv_wide import inputs
+from gpupool.cuda.plan.conv_wide import inputs, phases
 from gpupool.cuda.plan.copy_engine import ROW_BYTES
 from gpupool.cuda.plan.gpu import REGISTERS, THREAD_REGISTERS, WARPGROUP, Gpu
 from gpupool.cuda.plan.launch import TensorMap, round_up
@@ -50,16 +50,22 @@ class Layer:
     def chunks(self) -> int:
         return ceil_div(self.step.group_channels, self.chunk_cells)
 
-    @property
-    def steps(self) -> int:
-        return self.step.problem.taps * self.chunks
+    @cached_property
+    def phases(self) -> tuple[phases.Phases, ...]:
+        return phases.of_problem(self.step.problem)
+
+    @cached_property
+    def steps(self) -> list[int]:
+        """Of a tile of each phase, the most first."""
+        return [taps * self.chunks for taps in phases.tap_counts(self.phases)]
 
     @cached_property
     def windows(self) -> Convolution:
         """As the tiles count them. A transposed input's row has as many as fill whole panels."""
-        problem, (depth, height, width) = self.step.problem, self.step.problem.axes
-        panelled = replace(width, out=round_up(width.out, self.chunk_cells))
-        return replace(problem, axes=(depth, height, panelled)) if self.is_transposed else problem
+        if not self.is_transposed:
+            return Convolution(tuple(along.windows for along in self.phases))
+        cells = math.prod(self.step.x.shape[D:])
+        return Convolution((Axis(), Axis(), Axis(cells, round_up(cells, self.chunk_cells))))
 
     @property
     def positions(self) -> int:
@@ -69,19 +75,23 @@ class Layer:
         """That of a transposed input walks along the channels, which zeros pad to whole chunks."""
         x = self.step.x
         if not self.is_transposed:
-            return copy_engine.input_map(self.step.problem, x, positions)
+            return copy_engine.input_map(self.windows, x, positions)
         channels = Axis(x.shape[C], round_up(x.shape[C], self.chunk_cells))
         return copy_engine.input_map(Convolution((Axis(), Axis(), channels)), inputs.transposed(x), self.chunk_cells)
 
     @cached_property
     def result_map(self) -> TensorMap | None:
-        return None if self.is_transposed else copy_engine.pixel_map(self.step.y, self.step.groups, _SENT_ROWS)
+        if self.is_transposed or len(self.steps) > 1:
+            return None
+        return copy_engine.pixel_map(self.step.y, self.step.groups, _SENT_ROWS)
 
     @cached_property
     def store_width(self) -> int:
         y = self.step.y
         if self.step.result_is_channels_last:
             return math.gcd(y.vector_width(C), self.step.group_filters)
+        if len(self.steps) > 1:
+            return y.vector_width(W) if self.step.problem.axes[-1].spread == 1 else 1
         return max(y.vector_width(D, H, W), y.vector_width(W))
 
 
@@ -89,12 +99,20 @@ class Layout:
     def __init__(self, layer: Layer, tile: Tile, gpu: Gpu) -> None:
         self.layer, self.tile, self.gpu = layer, tile, gpu
         self.group_tiles = ceil_div(layer.step.group_filters, tile.filters)
-        self.tiles = ceil_div(layer.positions, tile.positions) * self.group_tiles * layer.step.groups
+        self.tiles = ceil_div(layer.positions, tile.positions) * self.group_tiles * layer.step.groups * len(layer.steps)
         self.threads = (tile.teams + 1) * WARPGROUP
         outgoing, barriers = tile.teams * _TEAM_OUTGOING_BYTES, UNIT_BYTES
         stage_bytes = (tile.positions + tile.filters * layer.math.parts) * ROW_BYTES + barriers
         self.stages = (gpu.shared_bytes - outgoing) // stage_bytes
         self.shared_bytes = outgoing + self.stages * stage_bytes
+
+    @property
+    def blocks(self) -> int:
+        """They share no factor with the phases, so that each takes the long phases and the short ones in turn."""
+        most = self.gpu.multiprocessors
+        if self.tiles <= most or len(set(self.layer.steps)) == 1:
+            return min(self.tiles, most)
+        return next(count for count in range(most, 0, -1) if math.gcd(count, len(self.layer.steps)) == 1)
 
     @property
     def registers(self) -> int:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpupool.cuda.plan import conv_costs, copy_engine, slices
+from gpupool.cuda.plan import conv_costs, conv_direct, copy_engine, slices
 from gpupool.cuda.plan.conv_wide import weights
 from gpupool.cuda.plan.conv_wide.layout import Layer, Layout, Tile
 from gpupool.cuda.plan.gpu import SECTOR_BYTES, WARP, Gpu
-from gpupool.cuda.plan.steps import C, W
+from gpupool.cuda.plan.rates import LAUNCH_CLOCKS, overlapped
+from gpupool.cuda.plan.steps import C, ConvStep, W
+from gpupool.cuda.plan.tensor_cores import Math
 
 _WIDTHS = (256, 192, 160, 128, 96, 64)
 _HEIGHTS = ((2, 1), (2, 2), (3, 1), (1, 1))  # teams, and the blocks of each
@@ -19,11 +21,25 @@ _SENT_BYTES_A_CLOCK = 64
 _STORE_CLOCKS = 3  # for a warp's cells to pass from shared memory through registers
 _UNHIDDEN = 0.1  # the share of the lesser cost that fails to overlap with the greater
 _MANY_WAVES = 8  # from which the last matters too little to compile another tile for
+_DIRECT_PRODUCTS_A_CLOCK = 80
+_MMA_SLOWDOWN = 2.5
+_RIVAL_UNHIDDEN = 0.4
 
 
 def best_tile(layer: Layer, gpu: Gpu) -> tuple[float, Tile]:
     """With the clocks of all its launches."""
     return min(_candidates(layer, gpu), key=lambda candidate: candidate[0])
+
+
+def rival_clocks(step: ConvStep, how: Math, gpu: Gpu) -> float:
+    """For a step with a spread: of conv_direct if it takes that, and else of conv_mma on one phase after another."""
+    if conv_direct.beats_phases(step, gpu):
+        products = step.terms / (_DIRECT_PRODUCTS_A_CLOCK * gpu.multiprocessors)
+        return _START_CLOCKS + overlapped((products, conv_costs.streaming(step, gpu)), _RIVAL_UNHIDDEN)
+    phases = step.problem.spread
+    moving = conv_costs.moving(phases * step.x.nbytes + (1 if step.channels_last else 3) * step.y.nbytes, gpu)
+    products = _MMA_SLOWDOWN * conv_costs.multiplying(step, how, gpu)
+    return phases * (LAUNCH_CLOCKS + _START_CLOCKS) + overlapped((products, moving), _RIVAL_UNHIDDEN)
 
 
 def _candidates(layer: Layer, gpu: Gpu) -> Iterator[tuple[float, Tile]]:
@@ -48,14 +64,19 @@ def _working_clocks(layout: Layout) -> float:
     """A tile ends with stores that nothing hides."""
     layer, tile, gpu = layout.layer, layout.tile, layout.gpu
     stage = copy_engine.stage_clocks(tile.positions, tile.filters * layer.math.parts, layout.tiles, gpu)
-    each = layer.steps * stage + tile.positions * tile.filters * _sending_clocks(layer) + _TILE_CLOCKS
-    waves = layout.tiles / gpu.multiprocessors
-    return (math.ceil(waves) if waves < _MANY_WAVES else waves + 0.5) * each
+    ending = tile.positions * tile.filters * _sending_clocks(layer) + _TILE_CLOCKS
+    by_phase = [steps * stage + ending for steps in layer.steps]
+    waves = layout.tiles / layout.blocks
+    if waves >= _MANY_WAVES:
+        return (waves + 0.5) * sum(by_phase) / len(by_phase)
+    rounds, longest = divmod(math.ceil(waves), len(by_phase))
+    return rounds * sum(by_phase) + sum(by_phase[:longest])
 
 
 def _sending_clocks(layer: Layer) -> float:
     """For one result."""
     y = layer.step.y
-    gap = abs(y.steps[C if layer.step.result_is_channels_last else W]) or 1
+    along = y.steps[C] if layer.step.result_is_channels_last else y.steps[W] * layer.step.problem.axes[-1].spread
+    gap = abs(along) or 1
     moving = min(gap * y.itemsize, SECTOR_BYTES) / _SENT_BYTES_A_CLOCK
     return moving if layer.result_map else moving + _STORE_CLOCKS / (WARP * layer.store_width)
