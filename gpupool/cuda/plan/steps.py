@@ -7,6 +7,7 @@ first element need only be aligned to its own size.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -137,7 +138,7 @@ class _Filtering:
     def is_pointwise(self) -> bool:
         return all(axis.is_identity for axis in self.problem.axes)
 
-    @property
+    @cached_property
     def border(self) -> str:
         """The problem's, unless no window reaches it: zeros are the cheapest."""
         return self.problem.border if any(axis.is_padded for axis in self.problem.axes) else "zeros"
@@ -164,11 +165,11 @@ class ConvStep(_Filtering):
     def weight_shape(self) -> tuple[int, ...]:
         return self.weight.shape
 
-    @property
+    @cached_property
     def channels_last(self) -> bool:
         return channels_last(self.x, self.y)
 
-    @property
+    @cached_property
     def result_is_channels_last(self) -> bool:
         """The same, unless a kernel has given the step a copy of its input."""
         return channels_last(self.y, self.x)
@@ -182,11 +183,15 @@ class ConvStep(_Filtering):
     def bias_step(self) -> int:
         return self.bias.steps[0] if self.bias else 0
 
-    @property
+    @cached_property
     def pool_axes(self) -> Axes:
         """With no pool, each sum is a window of its own."""
         pool = self.problem.pool
         return pool.axes if pool else tuple(Axis(out, out) for out in self.problem.outs)
+
+    @cached_property
+    def pool_is_padded(self) -> bool:
+        return any(axis.is_padded for axis in self.pool_axes)
 
     @property
     def accumulator(self) -> DType:
@@ -201,7 +206,7 @@ class ConvStep(_Filtering):
             POOL_KIND=reduction_constant(pool),
             POOL_DIVISOR=uniform_divisor(pool),
             POOL_COUNTS_PADDING=bool(pool and pool.count_padding),
-            POOL_IS_PADDED=any(axis.is_padded for axis in self.pool_axes),
+            POOL_IS_PADDED=self.pool_is_padded,
         )
 
     def has_tensor_cores(self, gpu: Gpu) -> bool:

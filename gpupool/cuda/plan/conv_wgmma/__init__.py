@@ -1,11 +1,12 @@
 """Plans conv_wgmma.cu: convolution on Hopper's tensor cores from any layout, with pooling fused in."""
 
+import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpupool.cuda.plan import conv_costs, conv_wide, slices, tensor_cores
 from gpupool.cuda.plan.conv_wgmma.layout import THREADS, Layout
-from gpupool.cuda.plan.conv_wgmma.rules import best_layout, clocks, with_memory
+from gpupool.cuda.plan.conv_wgmma.rules import best_layout, clocks, least_clocks, with_memory
 from gpupool.cuda.plan.launch import (
     Constants,
     Context,
@@ -35,6 +36,7 @@ _PACKING_THREADS = 128
 _LARGEST_COUNT = 2**31 - 2**20  # of tiles, positions and units of weights, with room for a last tile's overhang
 _LEAST_FILL = 0.6  # of wgmma's 64 filters; conv_mma is that much slower, but pads to 16
 _LEAST_FOLDED_TERMS = 96  # from which even a few float32 channels repay the stages
+_LIKELY_TILE = {"strip": 0, "in_columns": False, "resident": False}  # by which counts of slices are compared
 
 
 class _Choice(NamedTuple):
@@ -53,12 +55,17 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     rival_clocks = conv_wide.clocks(step, context.gpu)
     conversion, step = tensor_cores.with_converted_input(step, context)
     step, is_known = simplified(step)
+
+    def must_win(working: float) -> None:
+        own_clocks = conv_costs.packing(step, how, context.gpu) + with_memory(working, step, context.gpu)
+        context.prefer(own_clocks < rival_clocks, "the copy engine would load this layer faster")
+
+    must_win(least_clocks(step, how, context.gpu))
     choice = _choose(step, how, is_known, context) if _can_fuse(step.problem.pool) else None
     if step.problem.pool and not context.forced:
         _weigh_pooling(step, how, choice, context)
     choice = required(choice, "no tile holds the windows")
-    own_clocks = conv_costs.packing(step, how, context.gpu) + with_memory(choice.clocks, step, context.gpu)
-    context.prefer(own_clocks < rival_clocks, "the copy engine would load this layer faster")
+    must_win(choice.clocks)
     part = slices.sliced(step, choice.slices, context.scratch)
     layout = Layout(part, choice.layout.shape, choice.layout.tile, context.gpu)
     return conversion + _launches(layout, context) + slices.finish(step, part.y)
@@ -67,16 +74,21 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
 def _choose(step: ConvStep, how: tensor_cores.Math, is_known: bool, context: Context) -> _Choice | None:
     """Tests may force the number of `slices` beside the tile's own fields."""
     forced = dict(context.forced_tile)
-    counts = slices.counts(step, 2 * how.unit)
-    choices = []
-    for count in [forced.pop("slices")] if "slices" in forced else counts:
+    counts = [forced.pop("slices")] if "slices" in forced else slices.counts(step, 2 * how.unit)
+
+    def choice_of(count: int, fields: dict[str, Any]) -> _Choice | None:
         part = slices.sliced(step, count)
         # A result that is wider than the input does not mean that the input is converted.
         shape = shape_of(replace(part, y=replace(part.y, dtype=step.x.dtype)), how, is_known)
-        if layout := best_layout(part, shape, context.gpu, forced):
-            total = clocks(layout, _tiles(layout)) + slices.finishing_clocks(step, count, context.gpu)
-            choices.append(_Choice(total, count, layout))
-    return min(choices, key=lambda choice: choice.clocks, default=None)
+        layout = best_layout(part, shape, context.gpu, fields)
+        finishing = slices.finishing_clocks(step, count, context.gpu)
+        return layout and _Choice(clocks(layout, _tiles(layout)) + finishing, count, layout)
+
+    def likely_clocks(count: int) -> float:
+        likely = choice_of(count, _LIKELY_TILE | forced)
+        return likely.clocks if likely else math.inf
+
+    return choice_of(min(counts, key=likely_clocks) if len(counts) > 1 else counts[0], forced)
 
 
 def _can_fuse(pool: Pooling | None) -> bool:

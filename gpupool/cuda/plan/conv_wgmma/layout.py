@@ -1,8 +1,7 @@
 """A tile of conv_wgmma.cu, and every size that follows from it. tile.cuh explains the words."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 from gpupool.cuda.plan.gpu import REGISTERS, WARPGROUP, Gpu
 from gpupool.cuda.plan.launch import round_up
@@ -33,8 +32,7 @@ _SCRATCH_BYTES = 2 * 640 * UNIT_BYTES  # SCRATCH_UNITS of tile.cuh for each mult
 _MOST_TRUNCATED_TERMS = 160
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     positions: int  # of each multiplying team
     strip: int  # the columns of a sheet; 0 is a whole row, or as much of a long one as a tile holds
     in_columns: bool  # whether a team takes 8 columns of many rows, or else a stretch of the run
@@ -59,11 +57,12 @@ class Layout:
         self.step, self.shape, self.tile, self.gpu = step, shape, tile, gpu
         self.pools = step.pool_axes
         self.is_pooled = step.problem.pool is not None
-        self.pool_is_padded = any(axis.is_padded for axis in self.pools)
+        self.pool_is_padded = step.pool_is_padded
         self.is_joined = shape.is_known and not self.pool_is_padded
         self._place_terms()
         self._place_positions()
         self._place_loads()
+        self._place_stages()
 
     def _place_terms(self) -> None:
         shape, tile = self.shape, self.tile
@@ -143,6 +142,14 @@ class Layout:
             batch = min(batch, _MOST_UNROLLED_BORDERS // (self.chunks * self.round_loads))
         self.batches = ceil_div(self.rounds, max(batch, 1))
 
+    def _place_stages(self) -> None:
+        """Each stage has a unit of barriers, and so have resident weights."""
+        weights = 0 if self.tile.resident else self.stage_taps * self.tap_bytes
+        self.stage_bytes = weights + self.runs * self.planes * self.span * UNIT_BYTES
+        fixed = _SCRATCH_BYTES + self.tile.resident * self.weight_bytes + UNIT_BYTES
+        self.stages = min(_MOST_STAGES, (self.gpu.shared_bytes - fixed) // (self.stage_bytes + UNIT_BYTES))
+        self.shared_bytes = fixed + self.stages * (self.stage_bytes + UNIT_BYTES)
+
     @property
     def head_start(self) -> int:
         """The stages whose products would hide a team's stores, as far as the ring can spare them."""
@@ -160,23 +167,6 @@ class Layout:
         if self.is_pooled:
             return 1
         return math.gcd(self.shape.store_width, widest, self.strip, 0 if self.tile.in_columns else self.pitch)
-
-    @cached_property
-    def stage_bytes(self) -> int:
-        weights = 0 if self.tile.resident else self.stage_taps * self.tap_bytes
-        return weights + self.runs * self.planes * self.span * UNIT_BYTES
-
-    def _shared_bytes(self, stages: int) -> int:
-        barriers = (stages + 1) * UNIT_BYTES
-        return _SCRATCH_BYTES + self.tile.resident * self.weight_bytes + stages * self.stage_bytes + barriers
-
-    @cached_property
-    def stages(self) -> int:
-        return min(_MOST_STAGES, (self.gpu.shared_bytes - self._shared_bytes(0)) // (self.stage_bytes + UNIT_BYTES))
-
-    @property
-    def shared_bytes(self) -> int:
-        return self._shared_bytes(self.stages)
 
     def cuts(self, height: int, width: int) -> tuple[int, int]:
         """The strips of a result of that size, and the bands of each."""

@@ -1,8 +1,8 @@
 """Chooses the tile of conv_wgmma.cu: of the few that make sense, the one that costs a multiprocessor fewest clocks."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from gpupool.cuda.plan import conv_costs
@@ -11,7 +11,7 @@ from gpupool.cuda.plan.gpu import CACHE_LINE_BYTES, SECTOR_BYTES, Gpu
 from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK, overlapped
 from gpupool.cuda.plan.steps import ConvStep
 from gpupool.cuda.plan.tensor_core_shape import Shape
-from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
+from gpupool.cuda.plan.tensor_cores import UNIT_BYTES, Math
 from gpupool.problem import ceil_div
 
 _POSITIONS = (32, 64, 96, 128, 144, 160, 176, 192)  # 512 threads have no registers for more
@@ -26,14 +26,16 @@ def best_layout(step: ConvStep, shape: Shape, gpu: Gpu, forced: Mapping[str, Any
     """Positions are placed first, in stages of a likely size; then the best few get every kind of stage."""
 
     def fitting(tiles: Iterator[Tile]) -> list[Layout]:
-        unique = dict.fromkeys(replace(tile, **forced) for tile in tiles)
+        unique = dict.fromkeys((tile._replace(**forced) for tile in tiles) if forced else tiles)
         layouts = (Layout(step, shape, tile, gpu) for tile in unique)
         return sorted(
             (layout for layout in layouts if layout.fits), key=lambda layout: clocks(layout, layout.nominal_tiles)
         )
 
     height = step.problem.axes[1]
-    placed = fitting(tile for passes in (phases(height), height.kernel) for tile in _placements(step, shape, passes))
+    placed = fitting(_placements(step, shape, [phases(height)])) if height.span <= 3 or shape.channels < 8 else []
+    # A larger window may fit good tiles only a row at a time.
+    placed = placed or fitting(_placements(step, shape, [phases(height), height.kernel]))
     leaders = [
         layout
         for blocks in (1, 2)
@@ -43,15 +45,18 @@ def best_layout(step: ConvStep, shape: Shape, gpu: Gpu, forced: Mapping[str, Any
     return staged[0] if staged else None
 
 
-def _placements(step: ConvStep, shape: Shape, row_passes: int) -> Iterator[Tile]:
+def _placements(step: ConvStep, shape: Shape, passes: list[int]) -> Iterator[Tile]:
     width = step.problem.axes[2]
     reach = 0 if shape.channels < 8 else (width.span - 1) // width.stride
     overlap = shape.columns.overlap
     narrowed = [(pitch - reach - overlap) // 2 * 2 for pitch in (16, 32, 64)]
-    strips = [(strip, False) for strip in (0, 16, 32, 64, *narrowed) if strip >= 0] + [(8, True), (16, True)]
+    # A strip as wide as the plane is no better than its whole rows, unless a pool needs the pitch.
+    widest = shape.columns.results if shape.is_known and not shape.is_pooled else math.inf
+    strips = [(strip, False) for strip in (0, 16, 32, 64, *narrowed) if 0 <= strip < widest] + [(8, True), (16, True)]
     depths = (1, 2) if step.problem.taps > 1 else (1, 2, 4)
     filter_blocks = (1, 2) if shape.filters > 64 else (1,)
-    for positions, (strip, in_columns), blocks, depth in itertools.product(_POSITIONS, strips, filter_blocks, depths):
+    combinations = itertools.product(passes, _POSITIONS, strips, filter_blocks, depths)
+    for row_passes, positions, (strip, in_columns), blocks, depth in combinations:
         yield Tile(positions, strip, in_columns, blocks, row_passes, depth, False)
 
 
@@ -61,7 +66,7 @@ def _stagings(layout: Layout) -> Iterator[Tile]:
     # Lanes that share a position's units miss each other's banks only if those are a power of two.
     depths = (1, 2, 3, 4) if layout.share * layout.piece == 1 and not layout.step.channels_last else (1, 2, 4)
     for row_passes, depth, resident in itertools.product(sorted(passes), depths, (False, True)):
-        yield replace(layout.tile, row_passes=row_passes, depth=depth, resident=resident)
+        yield layout.tile._replace(row_passes=row_passes, depth=depth, resident=resident)
 
 
 def clocks(layout: Layout, tiles: int) -> float:
@@ -69,6 +74,11 @@ def clocks(layout: Layout, tiles: int) -> float:
     l2_rate = _L2_SHARE * L2_BYTES_A_CLOCK * min(layout.gpu.multiprocessors / blocks, 2)
     start = _START_CLOCKS + (layout.weight_bytes if layout.tile.resident else layout.stage_bytes) / l2_rate
     return start + ceil_div(tiles, blocks) * _tile_clocks(layout, l2_rate)
+
+
+def least_clocks(step: ConvStep, how: Math, gpu: Gpu) -> float:
+    """That no tile can beat."""
+    return _START_CLOCKS + conv_costs.multiplying(step, how, gpu)
 
 
 def with_memory(working: float, step: ConvStep, gpu: Gpu) -> float:
