@@ -4,6 +4,7 @@
 // Blocks are persistent. One thread starts copies, a chunk of channels of one tap a stage. TEAMS warpgroups multiply,
 // each POSITION_BLOCKS x 64 positions by TILE_FILTERS filters. A tile of a strided transposed convolution has
 // the results of one phase, and only the taps that meet a cell there.
+#include "conv_wide/encode.cuh"
 #include "conv_wide/load.cuh"
 #include "conv_wide/multiply.cuh"
 #include "conv_wide/store.cuh"
@@ -44,9 +45,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   // The shuffle tells the compiler that a warp never parts here.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   shared.ring.open(1, 4 * TEAMS);
+  if constexpr (ENCODES) shared.encoded.open(ENCODING_WARPS);
   u32 step = 0;
   if (warp >= 4 * TEAMS) {
     if constexpr (TRADES_REGISTERS) ptx::lower_registers<LOADER_REGISTERS>();
+    if (ENCODES && warp > 4 * TEAMS) {
+      ROLLED for (u32 number = blockIdx.x; number < u32(sizes.tiles); number += gridDim.x) {
+        encode_tile(shared, step, sizes.steps_of(tile_of(number, sizes).phase));
+      }
+    }
     if (threadIdx.x != TEAMS * WARPGROUP) return;
     ROLLED for (u32 number = blockIdx.x; number < u32(sizes.tiles); number += gridDim.x) {
       load_tile(shared, x, weight, sizes, tile_of(number, sizes), step);

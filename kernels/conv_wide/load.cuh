@@ -2,6 +2,8 @@
 #pragma once
 #include "conv_wide/tile.cuh"
 
+constexpr int LOADED_PARTS = ENCODES ? 1 : Encoding::PARTS;
+
 // The map's windows are the channels. A square past the batch repeats the last, and reaches no stored sum.
 DEVICE void load_squares(Stage& stage, const TensorMap& x, u64* barrier, const Sizes& sizes, int chunk, int first) {
   ROLLED for (int row = 0; row < TILE_POSITIONS; row += CHUNK_CELLS) {
@@ -17,8 +19,8 @@ DEVICE void load_weights(Stage& stage, const TensorMap& weight, u64* barrier, in
       ptx::load_box(stage.weights[0][64 * panel], weight, barrier, filter + 64 * panel, tap, 64 * chunk);
     }
   } else {
-    UNROLLED_FOR(part, Encoding::PARTS) {
-      ptx::load_box(stage.weights[part], weight, barrier, 64 * (chunk * Encoding::PARTS + part), tap, filter);
+    UNROLLED_FOR(part, LOADED_PARTS) {
+      ptx::load_box(stage.weights[part], weight, barrier, 64 * (chunk * LOADED_PARTS + part), tap, filter);
     }
   }
 }
@@ -41,7 +43,7 @@ DEVICE void load_tile(Shared& shared, const TensorMap& x, const TensorMap& weigh
           Stage& stage = shared.stages[step % STAGES];
           u64* barrier = shared.ring.filling(step);
           shared.ring.wait_until_empty(step);
-          ptx::mbarrier_arrive_expecting(barrier, sizeof stage);
+          ptx::mbarrier_arrive_expecting(barrier, sizeof stage.inputs + LOADED_PARTS * sizeof stage.weights[0]);
           if constexpr (INPUT_TRANSPOSED) {
             load_squares(stage, x, barrier, sizes, input_chunk + chunk, tile.position);
           } else {

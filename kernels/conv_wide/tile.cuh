@@ -57,6 +57,7 @@ struct Sizes {
 
 constexpr int TEAM_POSITIONS = 64 * POSITION_BLOCKS, TILE_POSITIONS = TEAMS * TEAM_POSITIONS;
 constexpr int CHUNK_CELLS = ROW_UNITS * Encoding::UNIT_CELLS, PANEL_UNITS = 64 * ROW_UNITS;
+constexpr int PAIRS = ROW_UNITS / 2;  // of units, which one instruction sums over
 
 // A transposed operand lies in squares of CHUNK_CELLS, which have a row for each channel instead. So a pointwise layer
 // reads a channels-first input in place, and an input gradient the weights.
@@ -64,11 +65,19 @@ struct Stage {
   uint4 inputs[TILE_POSITIONS][ROW_UNITS], weights[Encoding::PARTS][TILE_FILTERS][ROW_UNITS];
 };
 static_assert(!WEIGHTS_TRANSPOSED || (Encoding::HALVES && TILE_FILTERS % 64 == 0));
+static_assert(!ENCODES || !Encoding::HALVES);
+
+// Within a chunk. Transposed floats take every second channel into a unit, so that a warp's loads miss each other's
+// banks.
+DEVICE int channel_of(int unit, int cell) {
+  return INPUT_TRANSPOSED && !Encoding::HALVES ? unit / 2 * 8 + 2 * cell + unit % 2
+                                               : unit * Encoding::UNIT_CELLS + cell;
+}
 
 struct Shared {
   Stage stages[STAGES];
   uint4 outgoing[TEAMS][2][PANEL_UNITS];
-  Ring<STAGES> ring;
+  Ring<STAGES> ring, encoded;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES && STAGES >= 2);
 

@@ -49,7 +49,8 @@ def test_random_problems(hopper, seed):
     arrays = random_view(rng, x), pick(rng, *weights), pick(rng, None, bias, bias[::-1])
     options |= {"groups": groups, "activation": pick(rng, None, *ACTIVATIONS), "precision": precision}
     tile = pick(rng, *TILES, *([] if (dtype, precision) == ("f4", "exact") else TILES_WITHOUT_TOTALS))
-    hopper.check(CONVOLUTIONS[rank], *arrays, kernel=KERNEL, tile=tile_of(*tile), layout="channels_first", **options)
+    tile = tile_of(*tile) | {"encodes": pick(rng, False, True)}
+    hopper.check(CONVOLUTIONS[rank], *arrays, kernel=KERNEL, tile=tile, layout="channels_first", **options)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,19 @@ def test_a_pointwise_layer_reads_channels_first_in_place(hopper, dtype, channels
     assert all(launch.source.startswith("conv") for launch in plan.launches)
 
 
+@pytest.mark.parametrize(
+    ("window", "last", "channels", "precision", "tile"),
+    [(1, False, 128, "exact", {"slices": 2}), (3, True, 44, "exact", tile_of(2, 1, 96)), (1, False, 44, "tf32", {})],
+)
+def test_float32_weights_read_in_place_give_the_bits_of_packed_ones(hopper, window, last, channels, precision, tile):
+    rng = np.random.default_rng(0)
+    x, weight, bias = operands(rng, (2, channels, 8, 13), 70, (window, window), np.float32, last)
+    arrays, options = (with_holes(rng, x), weight, bias), {"precision": precision, "kernel": KERNEL}
+    tile = tile_of(1, 1, 64) | {"slices": 1} | tile
+    in_place = hopper.check(gp.conv2d, *arrays, tile=tile | {"encodes": True}, orders=ALL_ORDERS, **options)
+    np.testing.assert_array_equal(in_place, hopper.check(gp.conv2d, *arrays, tile=tile | {"encodes": False}, **options))
+
+
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_exact_float32_at_any_scale(hopper, scale):
     rng = np.random.default_rng(0)
@@ -186,6 +200,11 @@ class TestPlanner:
     def test_a_channels_first_input_is_copied_only_where_that_pays(self):
         assert entries(launches((64, 2048, 7, 7), 512, 1, np.float16, False)) == ["transpose", KERNEL]
         assert launches((64, 128, 56, 56), 128, 3, np.float16, False)[-1].entry == "conv_wgmma"
+
+    def test_only_a_large_float32_layer_repays_a_packing_launch(self):
+        (launch,) = launches((1, 256, 56, 56), 64, 1, np.float32, False)
+        assert_compiles_cleanly(launch)
+        assert entries(launches((128, 256, 56, 56), 64, 1, np.float32, False)) == ["conv_wide_pack", KERNEL]
 
     def test_a_single_wave_fills_the_gpu(self):
         assert launches((64, 256, 14, 14), 256, 3, np.float16, True)[-1].grid == (132,)

@@ -21,7 +21,7 @@ LARGEST_COUNT = 2**31 - 1024  # coordinates are 32-bit, and a last tile overhang
 _LARGEST_STRIDE_BYTES = 2**40 - 1
 LARGEST_WINDOW_STRIDE = 8
 _OFFSET_BITS = {4: 8, 5: 5}
-_CELL_BYTES = 2
+CELL_BYTES = 2
 _FETCHED_BYTES_A_CLOCK = 42  # from L2, where the blocks ask for one operand together
 
 
@@ -60,7 +60,7 @@ def _axes(problem: Convolution) -> list[Axis]:
 
 def byte_strides(sizes: tuple[int, ...], given: tuple[int, ...]) -> tuple[int, ...] | None:
     """For the axes outside a dense innermost one. Each must be aligned, and clear the axes within it."""
-    strides, least = [], round_up(_CELL_BYTES * sizes[0], UNIT_BYTES)
+    strides, least = [], round_up(CELL_BYTES * sizes[0], UNIT_BYTES)
     for size, own in zip(sizes[1:], given, strict=True):
         stride = own if size > 1 else least
         if stride % UNIT_BYTES or not least <= stride <= _LARGEST_STRIDE_BYTES:
@@ -87,7 +87,7 @@ def is_readable(x: View) -> bool:
 
 def _extents(x: View, outer: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     """The sizes and strides of a map of the channels, then of the axes `outer`."""
-    sizes = (x.shape[C] * x.itemsize // _CELL_BYTES, *(x.shape[axis] for axis in outer))
+    sizes = (x.shape[C] * x.itemsize // CELL_BYTES, *(x.shape[axis] for axis in outer))
     return sizes, byte_strides(sizes, tuple(x.strides[axis] for axis in outer))
 
 
@@ -117,6 +117,6 @@ def pixel_map(y: View, groups: int, rows: int) -> TensorMap | None:
     pixel_step, group_bytes = even_step(y, W, H, D, N), y.shape[C] // groups * y.itemsize
     if pixel_step is None or group_bytes % UNIT_BYTES or y.vector_width(C) * y.itemsize < UNIT_BYTES:
         return None
-    sizes = (group_bytes // _CELL_BYTES, groups, positions(y))
+    sizes = (group_bytes // CELL_BYTES, groups, positions(y))
     strides = byte_strides(sizes, (group_bytes, pixel_step * y.itemsize))
     return TensorMap(sizes, strides, rows) if strides else None

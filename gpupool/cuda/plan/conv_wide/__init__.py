@@ -108,10 +108,12 @@ def _fills_stages(layer: Layer) -> bool:
 def _launches(layout: Layout, context: Context) -> list[Launch]:
     layer, tile, step = layout.layer, layout.tile, layout.layer.step
     require(layout.tiles < LARGEST_COUNT, "tiles are counted in 32 bits")
-    in_place = weights.in_place(step.weight, tile.filters)
+    is_half = layer.math.itemsize == 2
+    in_place = weights.in_place(step.weight, tile.filters) if is_half or tile.encodes else None
     weight = in_place or weights.packed(step.weight, layer.math, tile.filters, context)
     maps = layer.input_map(tile.positions), weight.map, layer.result_map
     macros = tensor_cores.family_constants(step, layer.math) + _constants(layout, weight)
+    macros += constants(ENCODES=in_place is not None and not is_half)
     sizes = flatten(
         (copy_engine.window_words(layer.windows), (along.words for along in layer.phases)),
         (weight.places, map(divider, (layout.group_tiles, step.groups))),

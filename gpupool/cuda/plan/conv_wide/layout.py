@@ -28,6 +28,7 @@ class Tile:
     position_blocks: int  # of 64, for each team
     filters: int
     slices: int = 1  # of the channels
+    encodes: bool = False  # whether float32 weights are read in place where they can be, as 16-bit ones always are
 
     @property
     def positions(self) -> int:
@@ -101,7 +102,7 @@ class Layout:
         self.group_tiles = ceil_div(layer.step.group_filters, tile.filters)
         self.tiles = ceil_div(layer.positions, tile.positions) * self.group_tiles * layer.step.groups * len(layer.steps)
         self.threads = (tile.teams + 1) * WARPGROUP
-        outgoing, barriers = tile.teams * _TEAM_OUTGOING_BYTES, UNIT_BYTES
+        outgoing, barriers = tile.teams * _TEAM_OUTGOING_BYTES, 2 * UNIT_BYTES
         stage_bytes = (tile.positions + tile.filters * layer.math.parts) * ROW_BYTES + barriers
         self.stages = (gpu.shared_bytes - outgoing) // stage_bytes
         self.shared_bytes = outgoing + self.stages * stage_bytes

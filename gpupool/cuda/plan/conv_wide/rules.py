@@ -18,6 +18,7 @@ _MOST_WAITING_POSITIONS = 128
 _START_CLOCKS = 3000
 _TILE_CLOCKS = 600
 _SENT_BYTES_A_CLOCK = 64
+_ENCODING_CLOCKS = 3  # that a filter adds to a stage, mostly in shared memory
 _STORE_CLOCKS = 3  # for a warp's cells to pass from shared memory through registers
 _UNHIDDEN = 0.1  # the share of the lesser cost that fails to overlap with the greater
 _MANY_WAVES = 8  # from which the last matters too little to compile another tile for
@@ -46,24 +47,34 @@ def _candidates(layer: Layer, gpu: Gpu) -> Iterator[tuple[float, Tile]]:
     step, how = layer.step, layer.math
     streaming = conv_costs.streaming(step, gpu)
     waits = conv_costs.multiplying(step, how, gpu) < 0.8 * streaming
+    packing = conv_costs.packing(step, how, gpu)
     for count in slices.counts(step, layer.chunk_cells):
         part = replace(layer, step=slices.sliced(step, count))
-        finishing = slices.finishing_clocks(step, count, gpu)
-        for width in _WIDTHS:
-            packing = 0 if weights.in_place(part.step.weight, width) else conv_costs.packing(step, how, gpu)
-            for teams, blocks in _HEIGHTS:
-                layout = Layout(part, Tile(teams, blocks, width, count), gpu)
-                # A layer that waits for the memory over many tiles is better off with more and smaller stages.
-                is_clumsy = layout.tile.positions > _MOST_WAITING_POSITIONS and layout.tiles > 2 * gpu.multiprocessors
-                if layout.fits and not (waits and is_clumsy):
-                    lesser, greater = sorted((_working_clocks(layout), streaming))
-                    yield packing + _START_CLOCKS + greater + _UNHIDDEN * lesser + finishing, layout.tile
+        fixed = _START_CLOCKS + slices.finishing_clocks(step, count, gpu)
+        for tile, packs in _tiles(part, count):
+            layout = Layout(part, tile, gpu)
+            # Many tiles repay packed weights. If they wait for the memory, they also want more and smaller stages.
+            is_clumsy = tile.encodes or (waits and tile.positions > _MOST_WAITING_POSITIONS)
+            if layout.fits and not (is_clumsy and layout.tiles > 2 * gpu.multiprocessors):
+                yield packs * packing + fixed + overlapped((_working_clocks(layout), streaming), _UNHIDDEN), tile
+
+
+def _tiles(layer: Layer, count: int) -> Iterator[tuple[Tile, bool]]:
+    """For so many slices, each with whether it needs a packing launch."""
+    is_half = layer.math.itemsize == 2
+    for width in _WIDTHS:
+        is_readable = weights.in_place(layer.step.weight, width) is not None
+        for teams, blocks in _HEIGHTS:
+            yield Tile(teams, blocks, width, count), not (is_readable and is_half)
+            if is_readable and not is_half:
+                yield Tile(teams, blocks, width, count, encodes=True), False
 
 
 def _working_clocks(layout: Layout) -> float:
     """A tile ends with stores that nothing hides."""
     layer, tile, gpu = layout.layer, layout.tile, layout.gpu
     stage = copy_engine.stage_clocks(tile.positions, tile.filters * layer.math.parts, layout.tiles, gpu)
+    stage += tile.encodes * tile.filters * _ENCODING_CLOCKS
     ending = tile.positions * tile.filters * _sending_clocks(layer) + _TILE_CLOCKS
     by_phase = [steps * stage + ending for steps in layer.steps]
     waves = layout.tiles / layout.blocks

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpupool.cuda.plan import copy_engine
-from gpupool.cuda.plan.copy_engine import ROW_BYTES, ROW_CELLS
+from gpupool.cuda.plan.copy_engine import CELL_BYTES, ROW_BYTES, ROW_CELLS
 from gpupool.cuda.plan.launch import Context, TensorMap, required
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES, Math
 from gpupool.problem import ceil_div
@@ -23,11 +23,10 @@ class Weights(NamedTuple):
 
 
 def in_place(weight: View, filters: int) -> Weights | None:
-    """16-bit weights in place, for tiles of so many filters. An input gradient's have their filters adjacent."""
-    if weight.itemsize != 2:
-        return None
+    """For tiles of so many filters. An input gradient's have their filters adjacent, which suits only 16 bits."""
     as_given = _mapped(weight, _CHANNEL, _FILTER, filters) or _mapped(weight, _CHANNEL, _CHANNEL, filters)
-    return as_given or (None if filters % ROW_CELLS else _mapped(weight, _FILTER, _CHANNEL, ROW_CELLS))
+    can_transpose = weight.itemsize == 2 and filters % ROW_CELLS == 0
+    return as_given or (_mapped(weight, _FILTER, _CHANNEL, ROW_CELLS) if can_transpose else None)
 
 
 def packed(weight: View, how: Math, filters: int, context: Context) -> Weights:
@@ -52,10 +51,11 @@ def _mapped(weight: View, inner: int, grouped: int, rows: int) -> Weights | None
     tap_step = math.gcd(steps[outer], *(steps[axis] for axis in _WINDOW)) or 1
     lowest = weight[tuple(slice(None, None, -1 if axis in _WINDOW and steps[axis] < 0 else 1) for axis in range(6))]
     first_tap = (weight.offset - lowest.offset) // weight.itemsize // tap_step
-    extents = sizes[inner], weight.extent(*_WINDOW) // tap_step + 1, sizes[outer]
+    extents = sizes[inner] * weight.itemsize // CELL_BYTES, weight.extent(*_WINDOW) // tap_step + 1, sizes[outer]
     strides = copy_engine.byte_strides(extents, (tap_step * weight.itemsize, steps[outer] * weight.itemsize))
     if steps[inner] != 1 or lowest.alignment < UNIT_BYTES or not strides or max(extents) > copy_engine.LARGEST_COUNT:
         return None
-    groups = (weight.shape[_FILTER], 0) if grouped == _FILTER else (0, weight.shape[_CHANNEL] // ROW_CELLS)
+    chunks = weight.shape[_CHANNEL] * weight.itemsize // ROW_BYTES
+    groups = (weight.shape[_FILTER], 0) if grouped == _FILTER else (0, chunks)
     places = first_tap, *(steps[axis] // tap_step for axis in _WINDOW), *groups
     return Weights(lowest, TensorMap(extents, strides, rows), places, inner == _FILTER)
