@@ -51,10 +51,11 @@ DEVICE Vector<Output, COUNT> rounded(Source value) {
 }
 
 // The cells that an average counts in a window along an axis of `size` sums. An overhang never counts.
-template <int KERNEL, int STRIDE, int BEFORE, bool COUNTS_PADDING>
-DEVICE int counted_cells(int size, int after, int window) {
-  const int start = window * STRIDE - BEFORE;
-  return COUNTS_PADDING ? min(KERNEL, size + after - start) : max(min(start + KERNEL, size) - max(start, 0), 0);
+template <int KERNEL, int STRIDE, int BEFORE, bool COUNTS_PADDING, class Size>
+DEVICE int counted_cells(Size size, int after, Size window) {
+  const Size start = window * STRIDE - BEFORE, zero = 0;
+  if (COUNTS_PADDING) return min(Size(KERNEL), size + after - start);
+  return max(min(start + KERNEL, size) - max(start, zero), zero);
 }
 
 // The sum over a window's valid cells, scaled up to the whole filter's weight. No valid weight gives 0 / 0, NaN.

@@ -65,12 +65,30 @@ def chosen(shape, kernel, dtype="f2", **keywords):
 def test_it_takes_only_what_the_cuda_cores_are_slow_at():
     assert chosen((64, 384, 14, 14), 7) == (KERNEL,)
     assert chosen((64, 96, 56, 56), 13, pool=gp.Pool("max", 2)) == (KERNEL, "pool")
+    assert chosen((64, 96, 56, 56), 7, pool=gp.Pool("max", 2)) == ("conv_direct",)
     assert chosen((64, 96, 56, 56), 3) == ("conv_direct",)
     assert chosen((64, 96, 56, 56), 7, "f4") == ("conv_direct",)
     assert chosen((64, 96, 56, 56), 7, BF16, gpu=T4) == ("conv_direct",)
 
 
-def test_a_hundred_photographs_compile_at_most_eight_kernels():
-    weight = np.empty((15, 15), "f2")
-    planned = [plans(gp.conv2d, np.empty(size, "f2"), weight, padding="same")[0] for size in photograph_sizes()]
-    assert len({launch.constants for plan in planned for launch in plan.launches}) <= 8
+def test_only_an_array_that_lies_channels_last_is_copied():
+    (plan,) = plans(gp.conv2d, np.empty((1080, 1920, 3), "f2"), np.empty((15, 15, 3), "f2"), layout="HWC")
+    assert [launch.source for launch in plan.launches] == ["transpose.cu", f"{KERNEL}.cu"]
+
+
+def test_a_pixel_that_is_broadcast_over_a_plane(gpu):
+    x, weight, _ = operands((2, 3, 1, 1), (1, 3, 21, 21), "f2")
+    gpu.check(gp.conv2d, np.broadcast_to(x, (2, 3, 48, 48)), weight, padding="same", layout="NCHW")
+
+
+@pytest.mark.parametrize(
+    ("layout", "weight_shape", "pool"),
+    [("CHW", (15, 15), None), ("HWC", (9, 9, 3), None), ("CHW", (9, 9), gp.Pool("avg", 2))],
+)
+def test_a_hundred_photographs_compile_at_most_eight_kernels(layout, weight_shape, pool):
+    weight, kernels = np.empty(weight_shape, "f2"), set()
+    for size in photograph_sizes():
+        x = np.empty((3, *size) if layout == "CHW" else (*size, 3), "f2")
+        (plan,) = plans(gp.conv2d, x, weight, layout=layout, pool=pool)
+        kernels |= {launch.constants for launch in plan.launches}
+    assert len(kernels) <= 8

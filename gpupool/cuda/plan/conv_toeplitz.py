@@ -12,10 +12,12 @@ from gpupool.cuda.plan.conv_direct.shape import Shape
 from gpupool.cuda.plan.conv_direct.tile import Tile, Unrolled
 from gpupool.cuda.plan.gpu import SCHEDULERS, WARP, Gpu
 from gpupool.cuda.plan.launch import Context, Launch, Unfused, counted, require, round_up
-from gpupool.cuda.plan.steps import ConvStep, W
+from gpupool.cuda.plan.rates import LAUNCH_CLOCKS
+from gpupool.cuda.plan.size_classes import alignment_class
+from gpupool.cuda.plan.steps import ConvStep, W, lies_channels_last
 from gpupool.dtypes import DType, is_float
 from gpupool.problem import ceil_div
-from gpupool.views import CHANNELS_FIRST, WIDEST_ACCESS
+from gpupool.views import CHANNELS_FIRST, WIDEST_ACCESS, View
 
 # An instruction takes a chunk of cells to a row of sums, in each of a warp's tiles.
 _CHUNK, _TILE_COLUMNS, _WARP_TILES = 16, 16, 8
@@ -29,6 +31,13 @@ _REGISTERS = 128
 _PRODUCTS_OF_A_BYTE = 6  # beyond which the CUDA cores fall behind the memory
 # The share of the products that must be real ones to clearly beat the CUDA cores, or conv_mma with two filters.
 _LEAST_USEFUL = 0.15
+_BRIEF_CLOCKS = 1.5 * LAUNCH_CLOCKS  # of a warp that is soon done, however empty the GPU is
+
+
+class _Shape(Shape):
+    def _alignment_class(self, width: int, view: View) -> int:
+        """The copies take as long as the products, however wide the window."""
+        return alignment_class(width, view.itemsize)
 
 
 @dataclass(frozen=True)
@@ -67,24 +76,29 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     context.prefer(_needed_share(step) < 1, "there are filters enough to fill an instruction")
     require(not problem.interpolate, "it does not interpolate")
     sums = replace(y, shape=(*y.shape[:2], *problem.outs))
-    # Another memory order costs a slower copy each way, and a pool another trip for the sums.
-    traffic = (4 if step.channels_last else 1) * (x.nbytes + sums.nbytes) + (y.nbytes + sums.nbytes) * bool(
-        problem.pool
-    )
-    context.prefer(step.terms >= _PRODUCTS_OF_A_BYTE * traffic, "the CUDA cores keep up with the memory")
+    context.prefer(step.terms >= _PRODUCTS_OF_A_BYTE * _traffic(step, sums), "the CUDA cores keep up with the memory")
 
-    planar = replace(step, problem=replace(problem, pool=None))
-    if step.channels_last or problem.pool:
-        planes, results = (context.scratch(view.shape, view.dtype, CHANNELS_FIRST) for view in (x, sums))
-        planar = replace(planar, x=planes, y=results)
-    launch = _launch(planar, context)
+    planes, results = (
+        context.scratch(view.shape, view.dtype, CHANNELS_FIRST) if lies_channels_last(view) else view
+        for view in (x, sums)
+    )
+    launch = _launch(replace(step, problem=replace(problem, pool=None), x=planes, y=results), context)
     if problem.pool:
         raise Unfused("it is faster even with a pool of its own")
-    return [*transform.plan(x, planar.x), launch, *transform.plan(planar.y, y)] if step.channels_last else [launch]
+    before = [] if planes is x else transform.plan(x, planes)
+    after = [] if results is sums else transform.plan(results, y)
+    return [*before, launch, *after]
+
+
+def _traffic(step: ConvStep, sums: View) -> int:
+    """In bytes. Those of a transposing copy or a pool count for more, since they overlap no products."""
+    own = sum((4 if lies_channels_last(view) else 1) * view.nbytes for view in (step.x, sums))
+    return own + (2 * (sums.nbytes + step.y.nbytes) if step.problem.pool else 0)
 
 
 def _launch(step: ConvStep, context: Context) -> Launch:
-    shape, gpu = Shape.of(step), context.gpu
+    shape, gpu = _Shape.of(step), context.gpu
+    require(not shape.channels_last, "a lone pixel has no rows")
     require(shape.rows.kernel <= _TALLEST_WINDOW, "the window is too tall")
     require(all(axis.conv.stride <= 2 and axis.dilation <= 4 for axis in shape.axes[1:]), "the windows are too sparse")
     tile = context.tile(Tile(_tile_rows(shape), _TILE_COLUMNS, staged=True, threads=_BLOCK_TILES))
@@ -114,8 +128,12 @@ def _needed_share(step: ConvStep) -> float:
 
 
 def _useful_share(block: _Block, gpu: Gpu) -> float:
-    """Of the products that the tensor cores could do meanwhile."""
-    step = block.shape.step
-    warps = max(block.grid * block.threads // WARP, SCHEDULERS * gpu.multiprocessors)
-    lines = block.shape.terms // block.shape.columns.kernel
-    return step.terms / (warps * lines * block.tile.rows * block.chunks * _INSTRUCTION_PRODUCTS)
+    """Of the products that the tensor cores could do meanwhile. It is the same for most large planes."""
+    shape, tile, warps = block.shape, block.tile, block.threads // WARP
+    down = ceil_div(shape.rows.nominal, block.rows * tile.rows)
+    across = ceil_div(shape.columns.nominal, block.columns * tile.columns)
+    products = block.samples * shape.rows.nominal * shape.columns.nominal * shape.columns.kernel
+    share = products / (down * across * warps * tile.rows * block.chunks * _INSTRUCTION_PRODUCTS)
+    clocks = _INSTRUCTION_SLOTS * shape.terms // shape.columns.kernel * tile.rows * block.chunks
+    busy = min(block.grid * warps / (SCHEDULERS * gpu.multiprocessors), 1)
+    return share * (busy if clocks > _BRIEF_CLOCKS else 1)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from gpupool.cuda.plan.launch import LARGEST_INT, power_of_two_below, require, round_up
 from gpupool.cuda.plan.size_classes import NOMINAL_SIDE, SHORT_SIDE, SMALL_SIDE
@@ -126,8 +127,8 @@ class Shape:
     channels_last: bool
     rows_are_samples: bool = False
 
-    @staticmethod
-    def of(step: ConvStep) -> "Shape":
+    @classmethod
+    def of(cls, step: ConvStep) -> Self:
         """Declines what the kernel's integers cannot hold."""
         problem, batch = step.problem, step.x.shape[N]
         counts = (batch, step.x.shape[C], step.y.shape[C], step.group_channels * problem.taps)
@@ -140,12 +141,12 @@ class Shape:
         flat = all(axes[:2] == (Axis(), Axis()) for axes in (problem.axes, (problem.pool or problem).axes))
         few = batch == 1 or (batch < _FEWEST_SIGNALS and problem.axes[2].out > _SIGNAL_LENGTHS[1])
         if not flat or few or (channels_last and step.groups > 1):
-            return Shape(step, channels_last)
+            return cls(step, channels_last)
         leading = Axis(), Axis(batch, batch)
         pool = problem.pool and replace(problem.pool, axes=(*leading, problem.pool.axes[2]))
         problem = replace(problem, axes=(*leading, problem.axes[2]), pool=pool)
         x, y = (view.transpose((H, C, D, N, W)) for view in (step.x, step.y))
-        return Shape(replace(step, problem=problem, x=x, y=y), channels_last, rows_are_samples=True)
+        return cls(replace(step, problem=problem, x=x, y=y), channels_last, rows_are_samples=True)
 
     @cached_property
     def axes(self) -> tuple[Along, ...]:
@@ -236,11 +237,14 @@ class Shape:
         if ragged and view.is_dense(*run):
             others = (step for axis, step in enumerate(view.steps) if axis not in run)
             width = math.gcd(view.alignment // view.itemsize, *others)
-        if self.is_wide and not self.columns.is_known:
-            # Accesses are a small part of the work, so two classes of alignment are enough, and compile less often.
-            usual = min(widest(view), 4)
-            return usual if width >= usual else 1
-        return width
+        return width if self.columns.is_known else self._alignment_class(width, view)
+
+    def _alignment_class(self, width: int, view: View) -> int:
+        """Under a wide window, accesses are a small part of the work. Two classes are enough, and compile less."""
+        if not self.is_wide:
+            return width
+        usual = min(widest(view), 4)
+        return usual if width >= usual else 1
 
 
 def _size_class(results: int) -> int:
