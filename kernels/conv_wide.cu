@@ -7,6 +7,7 @@
 #include "conv_wide/encode.cuh"
 #include "conv_wide/load.cuh"
 #include "conv_wide/multiply.cuh"
+#include "conv_wide/pack.cuh"
 #include "conv_wide/store.cuh"
 
 // Each thread starts with an even share of the registers. Only a whole warpgroup can give some up.
@@ -15,27 +16,19 @@ constexpr bool TRADES_REGISTERS = TEAM_REGISTERS > EVEN_REGISTERS;
 constexpr int LOADER_REGISTERS = EVEN_REGISTERS - TEAMS * (TEAM_REGISTERS - EVEN_REGISTERS);
 
 struct PackingSizes {
-  WeightLayout layout;
-  Divider columns, rows, planes, filters, chunks;
-  i64 units;
+  Packing weight, x;
 };
 
-// Into [group][filter][tap][chunk][part][unit], a thread to a unit. A warp takes neighbouring taps or filters, which
-// share their sectors in most orders of a weight.
+// A small input that needs a channels-last copy gets it here, which saves a launch.
 extern "C" __global__ void conv_wide_pack(const Element* __restrict__ weight, uint4* __restrict__ packed,
+                                          const Element* __restrict__ x, uint4* __restrict__ pixels,
                                           const PackingSizes sizes) {
-  u32 rest = blockIdx.x * blockDim.x + threadIdx.x;
-  if (rest >= sizes.units) return;
-  const int unit = take_digit(rest, ROW_UNITS);
-  const int column = sizes.columns.take(rest), row = sizes.rows.take(rest), plane = sizes.planes.take(rest);
-  const int filter = sizes.filters.take(rest), chunk = sizes.chunks.take(rest), group = rest;
-  const WeightLayout& layout = sizes.layout;
-  const i64 tap = (((group * layout.filters + filter) * layout.depth + plane) * layout.height + row) * layout.width;
-  packed += ((tap + column) * sizes.chunks.value + chunk) * Encoding::PARTS * ROW_UNITS + unit;
-  const auto weights = weight_unit<Encoding>([&](int cell) {
-    return layout.read(weight, group, filter, chunk * CHUNK_CELLS + channel_of(unit, cell), plane, row, column);
-  });
-  weights.store(packed, ROW_UNITS);
+  const u32 number = blockIdx.x * blockDim.x + threadIdx.x;
+  if (number < sizes.weight.units) {
+    pack_unit<true>(weight, packed, sizes.weight, number);
+  } else if (number - sizes.weight.units < sizes.x.units) {
+    pack_unit<false>(x, pixels, sizes.x, number - sizes.weight.units);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)

@@ -206,6 +206,12 @@ class TestPlanner:
         assert_compiles_cleanly(launch)
         assert entries(launches((128, 256, 56, 56), 64, 1, np.float32, False)) == ["conv_wide_pack", KERNEL]
 
+    def test_a_small_input_is_copied_by_the_packing_launch(self):
+        (plan,) = plans(
+            gp.conv_transpose2d, np.empty((1, 128, 28, 28), "f2"), np.empty((128, 64, 3, 3), "f2"), stride=2
+        )
+        assert entries(plan.launches) == ["conv_wide_pack", KERNEL]
+
     def test_a_single_wave_fills_the_gpu(self):
         assert launches((64, 256, 14, 14), 256, 3, np.float16, True)[-1].grid == (132,)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpupool.cuda.plan import conv_costs, copy_engine, slices, tensor_cores
 from gpupool.cuda.plan.conv_wide import inputs, phases, rules, weights
 from gpupool.cuda.plan.conv_wide.layout import Layer, Layout, Tile
-from gpupool.cuda.plan.copy_engine import LARGEST_COUNT
+from gpupool.cuda.plan.copy_engine import LARGEST_COUNT, ROW_BYTES
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import (
     Constants,
@@ -50,7 +50,7 @@ def plan(step: ConvStep, context: Context) -> list[Launch]:
     tile = context.tile(tile)
     part = slices.sliced(layer.step, tile.slices, context.scratch)
     layout = Layout(replace(layer, step=part), tile, context.gpu)
-    return [*copying, *_launches(layout, context), *slices.finish(layer.step, part.y)]
+    return [*_launches(layout, copying, context), *slices.finish(layer.step, part.y)]
 
 
 def clocks(step: ConvStep, gpu: Gpu) -> float:
@@ -72,8 +72,8 @@ def _choose(step: ConvStep, context: Context) -> _Choice:
     context.prefer(
         is_spread or step.group_filters >= _FEWEST_FILTERS, "too few filters would leave its tiles half empty"
     )
-    readable, copying, is_transposed = inputs.readable(step, context)
-    layer = Layer(readable, how, is_transposed)
+    readable, copying, is_transposed, packable = inputs.readable(step, context)
+    layer = Layer(readable, how, is_transposed, packable)
     _accept(layer, context)
     total, tile = rules.best_tile(layer, gpu)
     if copying:
@@ -105,7 +105,7 @@ def _fills_stages(layer: Layer) -> bool:
     return layer.step.group_channels >= _LEAST_FILL * layer.chunks * layer.chunk_cells
 
 
-def _launches(layout: Layout, context: Context) -> list[Launch]:
+def _launches(layout: Layout, copying: tuple[Launch, ...], context: Context) -> list[Launch]:
     layer, tile, step = layout.layer, layout.tile, layout.layer.step
     require(layout.tiles < LARGEST_COUNT, "tiles are counted in 32 bits")
     is_half = layer.math.itemsize == 2
@@ -128,7 +128,9 @@ def _launches(layout: Layout, context: Context) -> list[Launch]:
     launch = Launch(
         SOURCE, "conv_wide", macros, grid, layout.threads, arrays, sizes, layout.shared_bytes, summary, maps
     )
-    return [launch] if in_place else [_packing(layer, weight.view, macros), launch]
+    if in_place:
+        return [*copying, launch]
+    return [*(() if layer.packable else copying), _packing(layer, weight.view, macros), launch]
 
 
 def _constants(layout: Layout, weight: weights.Weights) -> Constants:
@@ -152,11 +154,21 @@ def _constants(layout: Layout, weight: weights.Weights) -> Constants:
 
 
 def _packing(layer: Layer, packed: View, macros: Constants) -> Launch:
-    weight = layer.step.weight
-    _, filters, _, planes, rows, columns = weight.shape
-    units = packed.nbytes // UNIT_BYTES // layer.math.parts
+    weight, x = layer.step.weight, layer.packable
+    weight_sizes = _packing_words(weight, layer)
+    input_sizes = _packing_words(x.reshape((1, *x.shape)), layer) if x else (0,) * len(weight_sizes)
+    units = weight_sizes[-1] + input_sizes[-1]
     require(units < LARGEST_COUNT, "weights are counted in 32 bits")
-    dividers = map(divider, (columns, rows, planes, filters, layer.chunks))
-    sizes = flatten(tensor_cores.weight_words(weight), dividers, units)
-    grid, summary = (ceil_div(units, _PACKING_THREADS),), "weights, as the tensor cores read them"
-    return Launch(SOURCE, "conv_wide_pack", macros, grid, _PACKING_THREADS, (weight, packed), sizes, 0, summary)
+    grid, arrays = (ceil_div(units, _PACKING_THREADS),), (weight, packed, x, x and layer.step.x)
+    summary = f"weights{' and input' if x else ''}, as the tensor cores read them"
+    return Launch(
+        SOURCE, "conv_wide_pack", macros, grid, _PACKING_THREADS, arrays, weight_sizes + input_sizes, 0, summary
+    )
+
+
+def _packing_words(source: View, layer: Layer) -> tuple[int, ...]:
+    """A `Packing` of pack.cuh, which ends with the count of its units."""
+    groups, filters, channels, planes, rows, columns = source.shape
+    digits = columns, rows, planes, filters, ceil_div(channels, layer.chunk_cells)
+    units = groups * math.prod(digits) * ROW_BYTES // UNIT_BYTES
+    return flatten(tensor_cores.weight_words(source), map(divider, digits), units)

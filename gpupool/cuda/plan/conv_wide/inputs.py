@@ -16,12 +16,14 @@ from gpupool.views import CHANNELS_LAST, Shape, View, memory_order
 
 _CHANNEL = 2  # of a weight's axes, and the first of those that a filter sums over
 _LEAST_FILL = 0.7  # of the panels that cover a plane
+_MOST_PACKED_CELLS = 2**20  # beyond which the packing kernel's scattered loads cost more than a launch
 
 
 class Input(NamedTuple):
     step: ConvStep
     copying: tuple[Launch, ...] = ()
     is_transposed: bool = False  # a pointwise layer's, with each image's positions adjacent
+    packable: View | None = None  # the input, if a launch that packs the weights can do the copying too
 
 
 def readable(step: ConvStep, context: Context) -> Input:
@@ -35,8 +37,9 @@ def readable(step: ConvStep, context: Context) -> Input:
         return patches
     if is_readable:
         return Input(step)
-    copy = _pixels(x.shape, dtype, context)
-    return Input(replace(step, x=copy), tuple(transform.plan(x, copy)))
+    is_packable = x.dtype == dtype and x.size <= _MOST_PACKED_CELLS
+    copy = _pixels(x.shape, dtype, context, ROW_BYTES if is_packable else SECTOR_BYTES)
+    return Input(replace(step, x=copy), tuple(transform.plan(x, copy)), packable=x if is_packable else None)
 
 
 def transposed(x: View) -> View:
@@ -81,7 +84,7 @@ def _as_patches(step: ConvStep, context: Context) -> Input | None:
     return Input(replace(step, problem=pointwise, x=patches, weight=flat), tuple(copying))
 
 
-def _pixels(shape: Shape, dtype: DType, context: Context) -> View:
-    """A channels-last temporary whose pixels start on sectors."""
-    channels = round_up(shape[C], SECTOR_BYTES // dtype.itemsize)
+def _pixels(shape: Shape, dtype: DType, context: Context, alignment: int = SECTOR_BYTES) -> View:
+    """A channels-last temporary whose pixels start at multiples of so many bytes."""
+    channels = round_up(shape[C], alignment // dtype.itemsize)
     return context.scratch((shape[N], channels, *shape[D:]), dtype, CHANNELS_LAST)[:, : shape[C]]

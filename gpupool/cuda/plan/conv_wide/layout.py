@@ -12,6 +12,7 @@ from gpupool.cuda.plan.launch import TensorMap, round_up
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES, Math
 from gpupool.problem import Axis, Convolution, ceil_div
+from gpupool.views import View
 
 _SENT_ROWS = 16  # of a warp
 _TEAM_OUTGOING_BYTES = 2 * 64 * ROW_BYTES
@@ -42,6 +43,7 @@ class Layer:
     step: ConvStep
     math: Math
     is_transposed: bool
+    packable: View | None  # as in `inputs.Input`
 
     @property
     def chunk_cells(self) -> int:

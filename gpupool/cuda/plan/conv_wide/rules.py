@@ -47,7 +47,7 @@ def _candidates(layer: Layer, gpu: Gpu) -> Iterator[tuple[float, Tile]]:
     step, how = layer.step, layer.math
     streaming = conv_costs.streaming(step, gpu)
     waits = conv_costs.multiplying(step, how, gpu) < 0.8 * streaming
-    packing = conv_costs.packing(step, how, gpu)
+    packing = conv_costs.packing(step, how, gpu) - (LAUNCH_CLOCKS if layer.packable else 0)
     for count in slices.counts(step, layer.chunk_cells):
         part = replace(layer, step=slices.sliced(step, count))
         fixed = _START_CLOCKS + slices.finishing_clocks(step, count, gpu)
