@@ -193,9 +193,9 @@ def test_offsets_past_two_to_the_31(gpu, shape, stride):
 
 
 def test_a_fused_average_counts_the_cells_of_a_very_long_signal(gpu):
-    x, pool = gpu.xp.zeros((1, 1, 2**31 + 64), "u1"), gp.Pool("avg", 4, 64, 2, count_include_pad=False)
-    x[0, 0, -12:] = 6
+    x = gpu.xp.broadcast_to(gpu.put(np.full(1, 6, "u1")), (1, 1, 2**31 + 256))
+    pool = gp.Pool("avg", 4, 256, 2, count_include_pad=False)
     run_only_the_last_blocks(gpu)
     with gpu.forced(KERNEL):
         y = gp.conv1d(x, np.ones((1, 1, 1), "f2"), pool=pool, dtype="f2")
-    assert gp.asnumpy(y[0, 0, -2:]).tolist() == [0, 6]
+    assert gp.asnumpy(y[0, 0, -2:]).tolist() == [6, 6]

@@ -85,6 +85,11 @@ def test_one_sample_still_fills_the_gpu():
     assert planned((1, 256, 14, 14), 256, 3, gpu=T4).grid[0] >= T4.multiprocessors
 
 
+def test_short_sums_of_many_loads_still_fill_the_gpu():
+    assert planned((12, 3, 331, 331), 1, (7, 2), dtype="f8", last=True, stride=4).grid[0] >= H100.multiprocessors
+    assert planned((170, 64, 334), 16, 3, 4, "f2", last=True, stride=2).grid[0] >= H100.multiprocessors
+
+
 def test_a_register_cap_that_would_spill_is_lifted():
     launch = planned((8, 3, 1080, 1920), 8, 3)
     cramped = replace(launch, constants=tuple((dict(launch.constants) | {"RESIDENT_BLOCKS": 8}).items()))

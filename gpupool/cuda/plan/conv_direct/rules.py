@@ -10,6 +10,7 @@ from gpupool.problem import ceil_div
 
 # A thread with fewer products is done in about the time that a launch takes, however empty the GPU is.
 _BRIEF_PRODUCTS = 4096
+_LOAD_PRODUCTS = 12  # that take as long as a cell from global memory, where no other warp hides the wait
 _BUSY_THREADS, _FEWEST_THREADS = 256, 16  # of a multiprocessor
 
 
@@ -55,13 +56,23 @@ def _shrunk(shape: Shape, tile: Tile) -> Tile:
 def _filling(shape: Shape, tile: Tile, gpu: Gpu) -> Tile:
     """A smaller tile where long sums would leave most of the GPU idle. Large planes get few sizes, to compile less."""
     wanted = _BUSY_THREADS
-    while _lacks_threads(shape, tile, wanted * gpu.multiprocessors) and tile.sums(shape) > 8:
+    while _threads(shape, tile) < wanted * gpu.multiprocessors and tile.sums(shape) > 8 and _is_slow(shape, tile):
         if (smaller := _shrunk(shape, tile)) == tile:
             break
         tile = smaller
         if not shape.columns.is_known:
             tile, wanted = replace(tile, threads=64), 2 * _FEWEST_THREADS
     return tile
+
+
+def _is_slow(shape: Shape, tile: Tile) -> bool:
+    """Whether a lone thread would outlast a launch, by its products or by its loads."""
+    spare = _BRIEF_PRODUCTS - tile.sums(shape) * shape.terms
+    if spare < 0 or tile.staged:
+        return spare < 0
+    planes = shape.terms // shape.window * tile.groups
+    cells = shape.rows.cells(tile.rows, shape.rows.kernel) * shape.columns.cells(tile.columns, shape.columns.kernel)
+    return _LOAD_PRODUCTS * planes * cells > spare
 
 
 def fills(shape: Shape, gpu: Gpu) -> bool:
@@ -79,5 +90,8 @@ def is_sparse(shape: Shape, tile: Tile, gpu: Gpu) -> bool:
 
 
 def _lacks_threads(shape: Shape, tile: Tile, wanted: int) -> bool:
-    threads = shape.step.y.size // (tile.rows * tile.columns * tile.outputs)
-    return threads < wanted and tile.sums(shape) * shape.terms > _BRIEF_PRODUCTS
+    return _threads(shape, tile) < wanted and tile.sums(shape) * shape.terms > _BRIEF_PRODUCTS
+
+
+def _threads(shape: Shape, tile: Tile) -> int:
+    return shape.step.y.size // (tile.rows * tile.columns * tile.outputs)
