@@ -21,33 +21,44 @@ DEVICE Several<Item, COUNT> joined(Several<Item, COUNT> a, const Several<Item, C
   return a;
 }
 
-// Calls put(window, state) for the tile's windows along an axis, given get(window, tap).
+// Calls put(window, state) for COUNT overlapping windows that lie STRIDE cells apart, given get(cell).
 //
-// Overlapping windows go by van Herk, Gil and Werman: a window is the suffix of one block of KERNEL cells joined to the
-// prefix of the next. Once unused joins are dropped it never costs more than a plain loop, and nothing is subtracted.
+// By van Herk, Gil and Werman: a window is the suffix of one block of KERNEL cells joined to the prefix of the next.
+// Once unused joins are dropped it never costs more than a plain loop, and nothing is subtracted.
+template <int KERNEL, int STRIDE, int COUNT, class Get, class Put>
+DEVICE void slide_over(Get get, Put put) {
+  decltype(get(0)) prefix, block[KERNEL];
+  UNROLLED_FOR(i, (COUNT - 1) * STRIDE + KERNEL) {
+    const int k = i % KERNEL, start = i - KERNEL + 1;
+    block[k] = get(i);
+    prefix = k ? joined(prefix, block[k]) : block[k];
+    if (k == KERNEL - 1) {
+      UNROLLED_FOR(j, KERNEL - 1) block[KERNEL - 2 - j] = joined(block[KERNEL - 2 - j], block[KERNEL - 1 - j]);
+    }
+    if (start >= 0 && start % STRIDE == 0) {
+      put(start / STRIDE, k == KERNEL - 1 ? block[0] : joined(block[(k + 1) % KERNEL], prefix));
+    }
+  }
+}
+
+// Calls put(window, state) for the tile's windows along an axis, given get(window, tap).
 template <class Along, class Get, class Put>
 DEVICE void slide(Get get, Put put) {
-  constexpr int KERNEL = Along::KERNEL, STRIDE = Along::STRIDE;
-  decltype(get(0, 0)) prefix;
-  if constexpr (Along::DILATION > 1 || STRIDE >= KERNEL || Along::TILE == 1) {
+  constexpr int KERNEL = Along::KERNEL, PHASES = Along::PHASES;
+  if constexpr (Along::TAP_STRIDE >= KERNEL || Along::TILE <= PHASES) {
+    decltype(get(0, 0)) prefix;
     UNROLLED_FOR(i, Along::TILE * KERNEL) {
       const auto cell = get(i / KERNEL, i % KERNEL);
       prefix = i % KERNEL ? joined(prefix, cell) : cell;
       if (i % KERNEL == KERNEL - 1) put(i / KERNEL, prefix);
     }
   } else {
-    decltype(prefix) block[KERNEL];
-    UNROLLED_FOR(i, Along::Cells::COUNT) {
-      const int k = i % KERNEL, start = i - KERNEL + 1;
-      block[k] = get(0, i);
-      prefix = k ? joined(prefix, block[k]) : block[k];
-      if (k == KERNEL - 1) {
-        UNROLLED_FOR(j, KERNEL - 1) block[KERNEL - 2 - j] = joined(block[KERNEL - 2 - j], block[KERNEL - 1 - j]);
-      }
-      if (start >= 0 && start % STRIDE == 0) {
-        put(start / STRIDE, k == KERNEL - 1 ? block[0] : joined(block[(k + 1) % KERNEL], prefix));
-      }
-    }
+    unrolled<PHASES>([&](auto phase) {
+      constexpr int PHASE = decltype(phase)::value;
+      slide_over<KERNEL, Along::TAP_STRIDE, ceil_div(Along::TILE - PHASE, PHASES)>(
+          [&](int tap) { return get(PHASE, tap); },
+          [&](int window, const auto& state) { put(PHASE + window * PHASES, state); });
+    });
   }
 }
 
@@ -57,7 +68,7 @@ struct Labels {
 
   template <class Along>
   DEVICE static int along(int window, int tap) {
-    return INDICES == Indices::Flat ? Along::cell(window, tap) : window * Along::STRIDE + tap;
+    return INDICES == Indices::Flat ? Along::cell(window, tap) : window / Along::PHASES * Along::TAP_STRIDE + tap;
   }
 
   DEVICE int of(int d, int h, int w) const {

@@ -18,23 +18,30 @@ DEVICE int tap_at(int window, int cell) {
   return offset >= 0 && offset < Along::SPAN && offset % Along::DILATION == 0 ? offset / Along::DILATION : -1;
 }
 
+// Calls give(cell) for each of the tile's cells along an axis that a window holds. The loop is over the taps or the
+// cells, whichever are fewer, since NVRTC does not unroll a long one round a large body.
+template <class Along, class Give>
+DEVICE void each_covered(int window, Give give) {
+  UNROLLED_FOR(i, least(Along::KERNEL, Along::STEP)) {
+    const int cell = Along::KERNEL < Along::STEP ? Along::cell(window, i) : i;
+    if (is_below(cell, Along::STEP) && tap_at<Along>(window, cell) >= 0) give(cell);
+  }
+}
+
 // Calls give(d, h) for each row of the tile that a row of windows covers.
 template <class Give>
 DEVICE void each_covered_row(int window_d, int window_h, Give give) {
-  UNROLLED_FOR(d, Depth::STEP)
-    UNROLLED_FOR(h, Height::STEP) {
-      if (tap_at<Depth>(window_d, d) >= 0 && tap_at<Height>(window_h, h) >= 0) give(d, h);
-    }
+  each_covered<Depth>(window_d, [&](int d) { each_covered<Height>(window_h, [&](int h) { give(d, h); }); });
 }
 
 // Calls give(j, w, c) for each column w of the tile and the j-th of the windows that were read, if it covers w.
 template <class Give>
 DEVICE void each_covered_column(Give give) {
-  UNROLLED_FOR(j, Gradient::W::COUNT)
-    UNROLLED_FOR(w, Width::STEP) {
-      if (tap_at<Width>(Width::FIRST_WINDOW + j, w) >= 0)
-        UNROLLED_FOR(c, CHANNELS) give(j, w, c);
-    }
+  UNROLLED_FOR(j, Gradient::W::COUNT) {
+    each_covered<Width>(Width::FIRST_WINDOW + j, [&](int w) {
+      UNROLLED_FOR(c, CHANNELS) give(j, w, c);
+    });
+  }
 }
 
 DEVICE void give_to_extremes(Cells& sums, const Gradient& dy, const Argmax& argmax, const FlatPositions& flat,

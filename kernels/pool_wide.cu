@@ -7,7 +7,8 @@
 using Reduce = Reducer<KIND, VALUE, OMIT, LOCATED, Offset>;
 using State = Reduce::State;
 using Column = Several<State, ROWS>;
-constexpr int LOADS_IN_FLIGHT = 16;
+constexpr bool IS_LINE = PATTERN_H == Pattern::Unit && PATTERN_D == Pattern::Unit;
+static_assert(!IS_LINE || ROWS == 1);
 static_assert(sizeof(State) <= STATE_BYTES);
 
 template <class Get>
@@ -54,37 +55,42 @@ DEVICE void merge_into(Column& column, const Column& other) {
   UNROLLED_FOR(row, ROWS) column[row] = Reduce::merge(column[row], other[row]);
 }
 
-DEVICE const INPUT* rows_down(const INPUT* cell, int rows, Offset step) {
-  return sizeof(Offset) == 4 && rows ? ptx::stepped(cell, rows, step) : cell + rows * step;
-}
-
 // Column w of slice d of the source.
 struct SourceColumn {
   const INPUT* source;
   const SlidingStrip& strip;
   const Sizes& sizes;
   Offset d, w;
-  bool real;
+  bool real;  // which only a line's columns need not be
 
   // The states of the strip's COUNT sources from number `first`, of which those from `end` on are not wanted.
   template <int COUNT>
   DEVICE Several<State, COUNT> read(Offset first, Offset end) const {
+    const auto& down = strip.down;
+    if constexpr (COUNT == 1 || decltype(strip.down)::SPREAD) {
+      return load<COUNT>(first, [&](int i, bool is_source) { return is_source & real & (first + i < end); });
+    } else {
+      const Mask<COUNT> mask(down.first_real() - first, min(down.end_of_real(), end) - first);
+      if (mask.is_whole()) return load<COUNT>(first, [](int, bool) { return true; });
+      return load<COUNT>(first, [&](int i, bool) { return mask.has(i); });
+    }
+  }
+
+  template <int COUNT, class IsWanted>
+  DEVICE Several<State, COUNT> load(Offset first, IsWanted is_wanted) const {
     const WindowAxes& axes = sizes.axes;
     const Steps& steps = BACKWARD ? sizes.windows : sizes.cells;
     const auto& down = strip.down;
-    const Mask<COUNT> mask(down.first_real() - first, real ? min(down.end_of_real(), end) - first : 0);
-    const Offset top = down.first_source + first * axes.h.dilation(), step = axes.h.dilation() * Offset(steps.h);
-    const INPUT* run = source + offset_of(steps, d, down.SPREAD ? 0 : top, w);
-    if (COUNT > 1) run = ptx::pinned(run);
+    const INPUT* run = source + offset_of(steps, d, down.SPREAD ? 0 : down.first_source + first * axes.h.dilation(), w);
     Several<State, COUNT> states;
     UNROLLED_FOR(i, COUNT) {
       Offset h = first + i;
-      const bool is_source = down.find_source(h);
-      const bool found = down.SPREAD || COUNT == 1 ? is_source & real & (first + i < end) : mask.has(i);
-      const INPUT* cell = down.SPREAD ? run + h * Offset(steps.h) : rows_down(run, i, step);
-      const VALUE value = convert<VALUE>(found ? *cell : neutral_cell());
+      const bool wanted = is_wanted(i, down.find_source(h));
+      if (i && !down.SPREAD) run = ptx::pinned(run + axes.h.dilation() * Offset(steps.h));
+      const INPUT* cell = down.SPREAD ? run + h * Offset(steps.h) : run;
+      const VALUE value = convert<VALUE>(wanted ? *cell : neutral_cell());
       states[i] = Reduce::of(shared_out(value, axes, d, h, w), (d * axes.h.size() + h) * axes.w.size() + w);
-      if (LOCATED && !found) states[i] = Reduce::identity();
+      if (LOCATED && !wanted) states[i] = Reduce::identity();
     }
     return states;
   }
@@ -93,7 +99,8 @@ struct SourceColumn {
   DEVICE Column reduce() const {
     const Offset kernel = strip.down.kernel();
     if constexpr (ROWS_SHARE_MIDDLE) {
-      const Column heads = read<ROWS>(0, ROWS), tails = read<ROWS>(kernel, kernel + ROWS - 1);
+      const Column heads = read<ROWS>(0, ROWS);
+      const auto tails = read<(ROWS > 1 ? ROWS - 1 : 1)>(kernel, kernel + ROWS - 1);
       State middle = heads[ROWS - 1];
       ROLLED for (Offset first = ROWS; first < kernel; first += MIDDLE_LOADS) {
         const auto cells = read<MIDDLE_LOADS>(first, kernel);
@@ -114,6 +121,7 @@ DEVICE Column reduce_column(const INPUT* source, const SlidingStrip& strip, cons
   const auto& depth = sizes.axes.d;
   Offset w = position;
   const bool real = strip.across.find_source(w) && strip.real && wanted;
+  if (!IS_LINE && !real) return no_cells();
   if (depth.UNIT) return SourceColumn{source, strip, sizes, 0, w, real}.reduce();
   Column column = no_cells();
   const auto take = [&](Offset d, auto...) {
@@ -132,7 +140,7 @@ DEVICE Column reduce_column(const INPUT* source, const SlidingStrip& strip, cons
 template <class Put>
 DEVICE void each_column(const INPUT* source, const SlidingStrip& strip, const Sizes& sizes, Offset first, Offset end,
                         Put put) {
-  constexpr int TOGETHER = PATTERN_H == Pattern::Unit && PATTERN_D == Pattern::Unit ? LOADS_IN_FLIGHT : 1;
+  constexpr int TOGETHER = IS_LINE ? LOADS_IN_FLIGHT : 1;
   ROLLED for (Offset start = first + strip.worker; start < end; start += TOGETHER * WORKERS) {
     Column columns[TOGETHER];
     UNROLLED_FOR(i, TOGETHER)

@@ -16,36 +16,47 @@ struct alignas(2 * sizeof(Sum)) Gift {
 };
 static_assert(sizeof(Gift) == STATE_BYTES);
 
-// The flat index of the cell that a window's saved index names.
-DEVICE Offset cell_of(Offset index, const WindowAxes& axes, const Window& window) {
-  if constexpr (INDICES == Indices::Flat) return index;
-  u32 tap = index;
-  const Offset w = axes.w.start(window.w) + axes.w.take_tap(tap) * axes.w.dilation();
-  const Offset h = axes.h.start(window.h) + axes.h.take_tap(tap) * axes.h.dilation();
-  return ((axes.d.start(window.d) + tap * axes.d.dilation()) * axes.h.size() + h) * axes.w.size() + w;
+struct Cell {
+  Offset d, h, w;
+};
+
+// The cell that a window's saved index names, given the cell of its first tap.
+DEVICE Cell winner_of(Offset index, Cell start, const Sizes& sizes) {
+  const WindowAxes& axes = sizes.axes;
+  if constexpr (INDICES == Indices::Flat) {
+    const Offset row = axes.h.UNIT && axes.d.UNIT ? 0 : divide(index, sizes.width);
+    const Offset d = axes.d.UNIT ? 0 : divide(row, sizes.height);
+    return {d, row - d * axes.h.size(), index - row * axes.w.size()};
+  } else {
+    u32 tap = index;
+    const Offset w = axes.w.take_tap(tap), h = axes.d.UNIT ? tap : axes.h.take_tap(tap), d = axes.d.UNIT ? 0 : tap;
+    return {start.d + d * axes.d.dilation(), start.h + h * axes.h.dilation(), start.w + w * axes.w.dilation()};
+  }
 }
 
 DEVICE void sum_column(Gift* gifts, const INPUT* dy, const Index* indices, Offset w, const Strip& strip,
                        const Sizes& sizes) {
   const WindowAxes& axes = sizes.axes;
   const Offset rows = min(Offset(sizes.rows), axes.h.size() - strip.h), last = axes.h.last_window(strip.h + rows - 1);
-  const Offset first_cell = (strip.d * axes.h.size() + strip.h) * axes.w.size();
-  each_window(axes.d, strip.d, [&](Offset d, Run run_d, Offset) {
+  each_window(axes.d, strip.d, [&](Offset d, Run, Offset) {
     constexpr int BATCH = PATTERN_H == Pattern::Unit ? 1 : TOGETHER;
+    const Index* index_column = ptx::pinned(indices + offset_of(sizes.indices, d, 0, w));
+    const INPUT* gradient_column = ptx::pinned(dy + offset_of(sizes.windows, d, 0, w));
     ROLLED for (Offset first = axes.h.first_window(strip.h); first <= last; first += BATCH) {
       Offset winners[BATCH];
-      INPUT gradients[BATCH];
+      Sum gradients[BATCH];
       UNROLLED_FOR(i, BATCH) {
         const Offset h = min(first + i, last);
-        winners[i] = Offset(indices[offset_of(sizes.indices, d, h, w)]);
-        gradients[i] = dy[offset_of(sizes.windows, d, h, w)];
+        winners[i] = Offset(index_column[h * Offset(sizes.indices.h)]);
+        gradients[i] = convert<Sum>(gradient_column[h * Offset(sizes.windows.h)]);
       }
       UNROLLED_FOR(i, BATCH) {
-        const Offset cell = cell_of(winners[i], axes, {run_d, axes.h.window(first + i), axes.w.window(w)}) - first_cell;
-        if (first + i > last || !is_below(cell, rows * axes.w.size())) continue;
-        const Offset row = divide(cell, sizes.width);
-        Gift& gift = gifts[int(row) * int(sizes.pitch) * LANES];
-        gift = {gift.sum + convert<Sum>(gradients[i]), int(cell - row * axes.w.size() - strip.w)};
+        const Cell cell = winner_of(winners[i], {axes.d.start(d), axes.h.start(first + i), axes.w.start(w)}, sizes);
+        const Offset row = cell.h - strip.h;
+        if ((first + i <= last) & is_below(row, rows) & (axes.d.UNIT || cell.d == strip.d)) {
+          Gift& gift = gifts[int(row) * int(sizes.pitch) * LANES];
+          gift = {gift.sum + gradients[i], int(cell.w - strip.w)};
+        }
       }
     }
   });

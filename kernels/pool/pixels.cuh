@@ -77,6 +77,11 @@ struct Pixels {
       UNROLLED_FOR(channels_done, CHANNELS) {
         const int c = CHANNEL_STEP < 0 ? CHANNELS - 1 - channels_done : channels_done;
         const i64 offset = (FIRST + j) * PIXEL_STEP + c * CHANNEL_STEP;
+        if constexpr (CHUNK == 1 && sizeof(Element) < 4 && !is_float<Element>) {
+          // Widened first, or the compiler would merge the cell and the padding byte by byte.
+          run[j][c] = wanted && columns.has(FIRST + j) ? convert<Value>(origin[offset]) : convert<Value>(padding);
+          continue;
+        }
         const int within = (offset + PHASE) & (CHUNK - 1);
         if (offset - within != loaded) {
           loaded = offset - within;

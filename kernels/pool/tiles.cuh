@@ -44,6 +44,9 @@ struct TiledAxis {
   static constexpr int KERNEL = KERNEL_, STRIDE = STRIDE_, DILATION = DILATION_, BEFORE = BEFORE_;
   static constexpr int TILE = TILE_, BOX = BOX_, SPAN = (KERNEL - 1) * DILATION + 1, STEP = TILE * STRIDE;
   static constexpr bool PADDED = PADDED_;
+  // Every PHASES-th window has its taps on the same cells, TAP_STRIDE taps further on.
+  static constexpr int PHASES = DILATION / common_divisor(STRIDE, DILATION),
+                       TAP_STRIDE = STRIDE / common_divisor(STRIDE, DILATION);
   static constexpr i64 TILES = SIZE == RUN_TIME ? RUN_TIME : BACKWARD ? ceil_div(SIZE, STEP) : ceil_div(OUT, TILE);
   static constexpr i64 PARTS = TILES == RUN_TIME ? RUN_TIME : ceil_div(TILES, BOX);
 

@@ -48,8 +48,8 @@ struct WindowAxis {
   DEVICE Offset size() const { return UNIT ? 1 : Offset(axis.size); }
   DEVICE Offset dilation() const { return PATTERN == Pattern::Dilated ? Offset(axis.dilation) : 1; }
 
-  // The cell of a window's first tap, which is negative in the padding.
-  DEVICE Offset start(Run run) const { return run.cell - run.tap * dilation(); }
+  // The cell of an even window's first tap, which is negative in the padding.
+  DEVICE Offset start(Offset index) const { return SINGLE ? 0 : index * Offset(axis.stride) - Offset(axis.before); }
 
   DEVICE u32 take_window(u32& number) const { return SINGLE ? 0 : windows.take(number); }
   DEVICE u32 take_tap(u32& number) const { return UNIT ? 0 : kernel.take(number); }
@@ -64,9 +64,8 @@ struct WindowAxis {
       const Offset count = divide(cells + Offset(axis.bin_cells + axis.bin_count - 1), bins) - start;
       return {start - Offset(axis.before), 0, count, count};
     } else {
-      const Offset start = index * Offset(axis.stride) - Offset(axis.before), skipped = taps_within(-start);
-      const Offset left = size() - start;
-      return {start + skipped * dilation(), skipped, taps_within(left) - skipped,
+      const Offset first = start(index), skipped = taps_within(-first), left = size() - first;
+      return {first + skipped * dilation(), skipped, taps_within(left) - skipped,
               taps_within(left + Offset(axis.after))};
     }
   }

@@ -20,13 +20,4 @@ DEVICE Element* pinned_in_shared(Element* pointer) {
   return static_cast<Element*>(__cvta_shared_to_generic(address));
 }
 
-// `first` moved by `count` steps of so many elements, in one instruction. Left to itself, the compiler keeps a 64-bit
-// product for each count.
-template <class Element>
-DEVICE Element* stepped(Element* first, int count, int step) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(step), "r"(count * int(sizeof(Element))));
-  __builtin_assume(__isGlobal(first));
-  return first;
-}
-
 }  // namespace ptx

@@ -14,9 +14,4 @@ Element* pinned_in_shared(Element* pointer) {
   return pointer;
 }
 
-template <class Element>
-Element* stepped(Element* first, int count, int step) {
-  return first + i64(count) * step;
-}
-
 }  // namespace ptx

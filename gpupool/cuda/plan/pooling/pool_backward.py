@@ -23,7 +23,8 @@ def plan(step: UnpoolStep, context: Context) -> list[Launch]:
     cells = math.prod(axis.stride for axis in job.axes)
     require(cells <= 4 * _MOST_CELLS, "the windows are too far apart")
     require(all(tiles.windows_reached(job, axis, 1) > 0 for axis in job.axes), "the windows are too far apart")
-    context.prefer(cells * min(job.channels, 4) < _MOST_CELLS, "a window's cells should be shared among threads")
+    channels = min(job.channels, 4) if job.has_narrow_pixels else math.gcd(job.channels, 4)
+    context.prefer(cells * channels < _MOST_CELLS, "a window's cells should be shared among threads")
     # Sums go across and then down, while an argmax is compared with each of its window's cells.
     across = job.axes[2].kernel / job.axes[2].stride
     work = job.overlap if job.indices else across + job.overlap / max(across, 1)

@@ -117,6 +117,6 @@ def _team(job: Job, units: Units, items: int, lanes: int, batch: int, gpu: Gpu) 
     least_units = max(batch, units.repeats)  # which repay merging the members' states
     members = min(wanted, power_of_two_below(items // least_units), power_of_two_below(_THREADS // lanes))
     # A second launch repays itself only where the memory would otherwise be idle.
-    to_fill = ceil_div(resident, results * members) if 4 * results * members < resident else 1
+    to_fill = ceil_div(resident, results * members) if 6 * results * members < resident else 1
     parts = max(min(to_fill, items // (2 * batch * members)), ceil_div(to_keep_digits, members), 1)
     return Team(members, min(parts, _MOST_PARTS), units.repeats)

@@ -2,7 +2,7 @@
 
 import functools
 
-from gpupool.cuda.plan.launch import Context, Launch, constants, require, round_up
+from gpupool.cuda.plan.launch import Context, Launch, constants, even_part, require, round_up
 from gpupool.cuda.plan.pooling import strips
 from gpupool.cuda.plan.pooling.job import Job, backward_job, forward_job
 from gpupool.cuda.plan.pooling.strips import Design, Needs, Strip
@@ -12,6 +12,7 @@ from gpupool.problem import Axis, ceil_div
 
 _LEAST_OVERLAP = 6  # below which reading each window anew costs less
 _SEGMENTS = (15, 7, 3, 1)  # odd, which spreads a warp over the banks of shared memory
+_LOADS_IN_FLIGHT = 16
 _LONG_WINDOW = 60  # from which it pays to total the segments first
 
 
@@ -35,7 +36,8 @@ def plan(step: PoolStep | UnpoolStep, context: Context) -> list[Launch]:
         BACKWARD=job.backward,
         ROWS=strip.rows,
         ROWS_SHARE_MIDDLE=strip.rows <= height.kernel,
-        MIDDLE_LOADS=4 if height.kernel - strip.rows <= 8 else 16,
+        LOADS_IN_FLIGHT=_LOADS_IN_FLIGHT,
+        MIDDLE_LOADS=even_part(max(height.kernel - strip.rows, 1), _LOADS_IN_FLIGHT),
         USES_TOTALS=width.kernel >= _LONG_WINDOW,
         FOLDS=strip.folds,
         STRIDED_H=height.stride > 1,

@@ -72,6 +72,7 @@ class Design(NamedTuple):
     width: int
     needs: Callable[[Strip], Needs]
     phases: tuple[int, int] = (1, 1)
+    steps_of_a_read: int = 1
 
 
 def choose(job: Job, design: Design, shapes: Sequence[Strip], context: Context) -> Strip:
@@ -97,7 +98,9 @@ def _candidates(job: Job, design: Design, shapes: Sequence[Strip]) -> Iterator[S
     all_lanes = sorted({even_part(job.channels, 2**power) for power in range(6)})
     for shape, lanes, threads in itertools.product(shapes, all_lanes[-4:], _BLOCK_SIZES):
         needed = ceil_div(design.width, shape.segment)
-        for segments in sorted({even_part(needed, most) for most in (1, *_SEGMENT_COUNTS)}):
+        # With their halo, these keep every worker busy for a whole number of rounds.
+        filling = [(rounds * (threads // lanes) - job.axes[2].kernel + 1) // shape.segment for rounds in (1, 2, 4)]
+        for segments in sorted({even_part(needed, max(most, 1)) for most in (*filling, 1, *_SEGMENT_COUNTS)}):
             strip = replace(shape, segments=segments, lanes=lanes, workers=threads // lanes)
             if not strip.folds or strip.columns + strip.workers < job.axes[2].kernel:
                 yield strip
@@ -112,7 +115,7 @@ def _cost(job: Job, design: Design, strip: Strip, gpu: Gpu) -> float:
     """In steps of a thread, idle ones included: a read of global memory is one, and one of shared memory a third."""
     needs, blocks = design.needs(strip), _block_count(job, design, strip)
     sectors = 1 if strip.lanes == job.channels else max(SECTOR_BYTES / (strip.lanes * job.source.itemsize), 1)
-    down = round_up(needs.columns_read, strip.workers) * (strip.rows + job.axes[1].kernel - 1)
+    down = round_up(needs.columns_read, strip.workers) * (strip.rows + job.axes[1].kernel - 1) * design.steps_of_a_read
     across = round_up(strip.rows * strip.segments, strip.workers) * needs.reads_of_a_segment / 3
     steps = (down + 3 * strip.rows * strip.columns) * sectors + across + 16 * strip.workers
     # A lone block leaves its multiprocessor idle at each barrier.

@@ -8,6 +8,7 @@ from gpupool.cuda.plan.gpu import CACHE_LINE_BYTES, SECTOR_BYTES, WARP, Gpu
 from gpupool.cuda.plan.launch import even_part, power_of_two_above, power_of_two_below
 from gpupool.cuda.plan.pooling.job import PIXEL, WIDTH, Job, row_alignment
 from gpupool.cuda.plan.size_classes import WORD_BYTES, alignment_class, word_cells
+from gpupool.cuda.plan.steps import are_plain
 from gpupool.problem import Axis, ceil_div
 from gpupool.views import WIDEST_ACCESS
 
@@ -15,7 +16,8 @@ _THREAD_BYTES = 32  # in flight for each thread, which keeps the memory busy
 _STAGED_THREAD_BYTES = 48  # more, since a block also spends time between its loads
 _MOST_THREAD_BYTES = 256
 _LONGEST_SIDE = 32
-_STAGED_SPAN = 9  # of a dilated window
+_MOST_PHASES = 8
+_STAGED_SPAN = 20  # of a dilated window
 _LIVE_REGISTERS = 64
 _HELD_REGISTERS = 48  # of results that wait for a barrier
 _EXTRA_REGISTERS = 32  # for wide staged windows, where shared memory limits the resident threads anyway
@@ -64,11 +66,10 @@ def unrolled(job: Job, tile: Tile) -> int:
         gives = [side * max(axis.kernel, axis.stride) for axis, side in sides]
         reads = math.prod(windows_reached(job, axis, side) for axis, side in sides)
         tests = reads * tile.width * job.axes[2].stride // 2  # of whether a window covers a cell
+        if not are_plain(job.axes):  # most windows miss the tile, but the compiler must first work through their reads
+            tests = max(tests, reads * (2 if tile.stage_source else 6))
         return max(tile.channels * max(math.prod(gives) // (1 if job.indices else 3), reads), tests)
-    rows = [
-        side * axis.kernel if axis.dilation > 1 else min(side * axis.kernel, cells_reached(job, axis, side))
-        for axis, side in sides[:2]
-    ]
+    rows = [min(side * axis.kernel, _taps_reached(axis, side)) for axis, side in sides[:2]]
     return tile.channels * math.prod(rows) * cells_reached(job, *sides[2]) * min(job.state_words, 2)
 
 
@@ -92,15 +93,36 @@ def choose(job: Job, gpu: Gpu) -> Tile:
     return replace(tile, height=_evened(job, job.axes[1], tile.height), depth=_evened(job, job.axes[0], tile.depth))
 
 
+def _phases(axis: Axis) -> int:
+    """As `TiledAxis::PHASES`."""
+    return axis.dilation // math.gcd(axis.stride, axis.dilation)
+
+
+def _tap_stride(axis: Axis) -> int:
+    """As `TiledAxis::TAP_STRIDE`."""
+    return axis.stride // math.gcd(axis.stride, axis.dilation)
+
+
+def _taps_reached(axis: Axis, side: int) -> int:
+    """The cells that so many windows hold, if those of a phase leave none out between them."""
+    phases = min(_phases(axis), side)
+    return (side - phases) * _tap_stride(axis) + phases * axis.kernel
+
+
+def _halo(axis: Axis) -> int:
+    """The taps that a window shares with the next of its phase, if a tile can hold both."""
+    return max(axis.kernel - _tap_stride(axis), 0) if _phases(axis) <= _MOST_PHASES else 0
+
+
 def _overlap(axis: Axis) -> int:
     """How many earlier windows share cells with a window."""
-    return 0 if axis.dilation > 1 else ceil_div(max(axis.kernel - axis.stride, 0), axis.stride)
+    return ceil_div(_halo(axis), _tap_stride(axis))
 
 
 def _side(axis: Axis, scale: int = 1) -> int:
     """Enough windows that the halo adds at most half to what a tile reads."""
-    halo = max(axis.kernel - axis.stride, 0) if axis.dilation == 1 else 0
-    return min(power_of_two_above(2 * scale * halo // axis.stride), _LONGEST_SIDE)
+    of_a_phase = power_of_two_above(2 * scale * _halo(axis) // _tap_stride(axis))
+    return min(of_a_phase * (_phases(axis) if of_a_phase > 1 else 1), _LONGEST_SIDE)
 
 
 def length_in_windows(job: Job, axis: Axis) -> int:
@@ -145,6 +167,8 @@ def _across_channels(job: Job) -> Tile:
     channels = math.gcd(job.channels, min(most, 4) if job.indices else most)
     rows = max(_side(height), 2) if _overlap(height) and not job.backward else _side(height)
     columns = _side(width) if _is_line(job) else min(max(_side(width) // 2, 1), 4)
+    if 1 < _phases(width) >= columns:
+        columns = 1  # they would share nothing
     tile = Tile(_side(depth), min(rows, 2) if _overlap(depth) else rows, columns, channels)
     tile = replace(tile, height=_evened(job, height, tile.height))
     return _filled(job, tile, _THREAD_BYTES)
@@ -250,8 +274,9 @@ def _with_staging(job: Job, tile: Tile) -> Tile:
 
 def _fits(job: Job, tile: Tile) -> bool:
     """Whether the tile's live values fit in registers, and its code in the time to compile."""
-    # Narrow cells take more instructions each.
-    if unrolled(job, tile) > MOST_UNROLLED * (1 if job.cells.itemsize >= WORD_BYTES else 0.625):
+    # Narrow cells take more instructions each, and dilated windows more checks.
+    is_cheap = job.cells.itemsize >= WORD_BYTES and are_plain(job.axes)
+    if unrolled(job, tile) > MOST_UNROLLED * (1 if is_cheap else 0.625):
         return False
     if job.backward:
         return new_cells(job, tile) * job.state_words <= _LIVE_REGISTERS

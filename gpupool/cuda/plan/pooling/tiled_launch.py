@@ -44,6 +44,7 @@ from gpupool.views import WIDEST_ACCESS, View
 _SHARED_BYTES = 48 * KIB  # so that a multiprocessor holds several blocks, and their phases overlap
 _SHARED_BYTES_OF_A_THREAD = 800  # beyond which too few threads are resident to keep the memory busy
 _ROW_BYTES = 384  # of a box, which repay the work at a row's two ends
+_BOXES_OF_A_LONG_LINE = 2  # from which a box takes a part of one line, and not of several
 _MOST_LATE_RESULTS = 96  # that a thread keeps in registers until all its loads are done
 _MOST_CHECKED_READS = 256  # of narrow integers, whose bounds checks are slow to compile
 _LONG_AXIS = 2**30  # from which positions along it need 64 bits
@@ -82,10 +83,10 @@ class _Tiling:
         if not self.tile.is_staged:
             return _Box()
         room = max(self.tile.threads // self.lanes, 1)
-        stacks = math.prod(self.counts[:2]) > 1 or self.job.cells.shape[SAMPLES] >= room // WARP
+        is_long_line = math.prod(self.counts[:2]) == 1 and self.counts[2] >= _BOXES_OF_A_LONG_LINE * room
         row_bytes = self.tile.width * self.job.axes[2].stride * self.tile.channels * self.job.cells.itemsize
         across = max(WARP, power_of_two_above(_ROW_BYTES // row_bytes)) // self.lanes
-        limits = (room, room, max(across, 8) if stacks else room)  # of the axes whose size may change
+        limits = (room, room, room if is_long_line else max(across, 8))  # of the axes whose size may change
         sides = []
         for axis, count, limit in reversed(list(zip(self.job.axes, self.counts, limits, strict=True))):
             fixed = self.job.has_fixed_size(axis)
@@ -137,7 +138,8 @@ class _Tiling:
         """Whether a box's part of the array is one run of whole rows."""
         if not self.job.is_small or self.box.width < self.counts[2]:
             return False
-        if view.dtype.kind in "biu" and view.itemsize < 4 and tiles.unrolled(self.job, self.tile) > _MOST_CHECKED_READS:
+        is_narrow_integer = position != _ARGMAX and view.dtype.kind in "biu" and view.itemsize < 4
+        if is_narrow_integer and tiles.unrolled(self.job, self.tile) > _MOST_CHECKED_READS:
             return False
         slices = self.reached(position, scaled=True)[0]
         whole_rows = self.box.height == self.counts[1]

@@ -69,7 +69,7 @@ def _repeats(job: Job, units: Units, gpu: Gpu) -> int:
     whole_accesses = units.cells * job.cells.itemsize >= WIDEST_ACCESS and not units.shifted
     if not job.backward and (whole_accesses or job.problem.taps > _LARGE_WINDOW):
         return 1
-    most = 2 * _MOST_REPEATS if job.backward and units.cells <= 2 else _MOST_REPEATS
+    most = 2 * _MOST_REPEATS if job.backward and units.cells <= 2 and not job.indices else _MOST_REPEATS
     repeats = min(power_of_two_below(_MOST_CELLS // (units.cells * job.state_words)), most)
     has_samples = job.cells.shape[SAMPLES] > repeats // 2 * _period(job, units)
     has_threads = job.cells.size // (units.cells * repeats) >= gpu.multiprocessors * gpu.resident_threads
