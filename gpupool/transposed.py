@@ -15,7 +15,7 @@ from gpupool.problem import Axis, Convolution
 from gpupool.views import Array, broadcast, memory_order, unfold, window
 
 # Interleaving costs a pass over the result. Phases that write whole pixels of channels repay it only if they are many.
-_MOST_SEPARATE_PHASES = 8
+MOST_SEPARATE_PHASES = 8
 
 
 class Phase(NamedTuple):
@@ -89,7 +89,7 @@ def _convolve_by_phase(
         untouched = None if bias is None else broadcast(bias.reshape((1, bias.size, 1, 1, 1)), y.shape)
         engine.transform(untouched, y, problem.activation)
     writes_whole_pixels = memory_order(y)[-1] == 1 and y.shape[1] > 1
-    if not writes_whole_pixels or math.prod(map(len, reached)) > _MOST_SEPARATE_PHASES:
+    if not writes_whole_pixels or math.prod(map(len, reached)) > MOST_SEPARATE_PHASES:
         reached = [_merged(along) for along in reached]
     for combination in itertools.product(*reached):
         targets, sources, taps, axes, widths = zip(*combination, strict=True)

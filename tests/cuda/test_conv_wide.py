@@ -212,6 +212,11 @@ class TestPlanner:
         )
         assert entries(plan.launches) == ["conv_wide_pack", KERNEL]
 
+    def test_many_phases_of_few_filters_share_a_tile(self):
+        x, weight = (np.moveaxis(np.empty(shape, "f2"), -1, 1) for shape in [(64, 14, 14, 768), (768, 16, 16, 3)])
+        (plan,) = plans(gp.conv_transpose2d, x, weight, stride=16)
+        assert not any("phases" in launch.summary for launch in plan.launches)
+
     def test_a_single_wave_fills_the_gpu(self):
         assert launches((64, 256, 14, 14), 256, 3, np.float16, True)[-1].grid == (132,)
 

@@ -82,7 +82,7 @@ def _choose(step: ConvStep, how: tensor_cores.Math, is_known: bool, context: Con
         shape = shape_of(replace(part, y=replace(part.y, dtype=step.x.dtype)), how, is_known)
         layout = best_layout(part, shape, context.gpu, fields)
         finishing = slices.finishing_clocks(step, count, context.gpu)
-        return layout and _Choice(clocks(layout, _tiles(layout)) + finishing, count, layout)
+        return _Choice(clocks(layout, _tiles(layout)) + finishing, count, layout) if layout else None
 
     def likely_clocks(count: int) -> float:
         likely = choice_of(count, _LIKELY_TILE | forced)

@@ -68,13 +68,14 @@ def _choose(step: ConvStep, context: Context) -> _Choice:
     require(step.border == "zeros", "it pads only with zeros")
     how = tensor_cores.math_of(step, context)
     require(all(axis.spread <= phases.MOST_PHASES for axis in step.problem.axes), "the stride has too many phases")
-    is_spread = step.problem.spread > 1
-    context.prefer(
-        is_spread or step.group_filters >= _FEWEST_FILTERS, "too few filters would leave its tiles half empty"
-    )
+    # With a spread the other kernels are slow too, so it takes a comparison to decline.
+    is_spread, fills_tiles = step.problem.spread > 1, step.group_filters >= _FEWEST_FILTERS
+    context.prefer(is_spread or fills_tiles, "too few filters would leave its tiles half empty")
     readable, copying, is_transposed, packable = inputs.readable(step, context)
     layer = Layer(readable, how, is_transposed, packable)
-    _accept(layer, context)
+    _accept(layer)
+    fills_stages = readable.group_channels >= _LEAST_FILL * layer.chunks * layer.chunk_cells
+    context.prefer(is_spread or fills_stages, "too few channels would leave its stages half empty")
     total, tile = rules.best_tile(layer, gpu)
     if copying:
         moving = conv_costs.moving(conv_costs.read_bytes(step) + readable.x.nbytes, gpu) / _COPYING_SHARE
@@ -83,26 +84,20 @@ def _choose(step: ConvStep, context: Context) -> _Choice:
             repays and readable.x.nbytes <= _LARGEST_COPY_BYTES, "a channels-last copy of the input would cost too much"
         )
         total = _COPYING_MARGIN * (LAUNCH_CLOCKS + moving + total)
-    if is_spread and not (step.group_filters >= _FEWEST_FILTERS and _fills_stages(layer)):
-        context.prefer(total < rules.rival_clocks(step, how, gpu), "too few channels or filters would fill its tiles")
+    if is_spread and (not fills_tiles or not fills_stages or rules.scatters(step)):
+        context.prefer(
+            total < rules.rival_clocks(step, how, gpu), "it would half fill its tiles, or the sectors it stores"
+        )
     return _Choice(total, copying, layer, tile)
 
 
-def _accept(layer: Layer, context: Context) -> None:
+def _accept(layer: Layer) -> None:
     step, held = layer.step, layer.chunks * layer.chunk_cells
     require(step.groups == 1 or step.group_channels == held, "a stage would hold another group's channels")
-    cells = 4 * max(
-        step.x.shape[C], step.y.shape[C], math.prod(step.x.shape[D:]) if layer.is_transposed else 0
-    )  # of 16 bits, as the maps count them
+    innermost = math.prod(step.x.shape[D:]) if layer.is_transposed else step.x.shape[C]
+    cells = 4 * max(innermost, step.x.shape[C], step.y.shape[C])  # of 16 bits, as the maps count them
     require(max(layer.positions, cells, *step.x.shape, *step.y.shape) < LARGEST_COUNT, "its coordinates have 32 bits")
     layer.input_map(1)
-    context.prefer(
-        step.problem.spread > 1 or _fills_stages(layer), "too few channels would leave its stages half empty"
-    )
-
-
-def _fills_stages(layer: Layer) -> bool:
-    return layer.step.group_channels >= _LEAST_FILL * layer.chunks * layer.chunk_cells
 
 
 def _launches(layout: Layout, copying: tuple[Launch, ...], context: Context) -> list[Launch]:

@@ -11,6 +11,7 @@ from gpupool.cuda.plan.gpu import SECTOR_BYTES, WARP, Gpu
 from gpupool.cuda.plan.rates import LAUNCH_CLOCKS, overlapped
 from gpupool.cuda.plan.steps import C, ConvStep, W
 from gpupool.cuda.plan.tensor_cores import Math
+from gpupool.transposed import MOST_SEPARATE_PHASES
 
 _WIDTHS = (256, 192, 160, 128, 96, 64)
 _HEIGHTS = ((2, 1), (2, 2), (3, 1), (1, 1))  # teams, and the blocks of each
@@ -22,7 +23,10 @@ _ENCODING_CLOCKS = 3  # that a filter adds to a stage, mostly in shared memory
 _STORE_CLOCKS = 3  # for a warp's cells to pass from shared memory through registers
 _UNHIDDEN = 0.1  # the share of the lesser cost that fails to overlap with the greater
 _MANY_WAVES = 8  # from which the last matters too little to compile another tile for
+# Of the other ways to run a step with a spread.
 _DIRECT_PRODUCTS_A_CLOCK = 80
+_STACKED_CLOCKS = 48000  # for about ten launches
+_STACKED_SLOWDOWN = 1.5
 _MMA_SLOWDOWN = 2.5
 _RIVAL_UNHIDDEN = 0.4
 
@@ -32,15 +36,24 @@ def best_tile(layer: Layer, gpu: Gpu) -> tuple[float, Tile]:
     return min(_candidates(layer, gpu), key=lambda candidate: candidate[0])
 
 
+def scatters(step: ConvStep) -> bool:
+    """Whether a phase's results fill less than half of the sectors that they lie in."""
+    return not step.result_is_channels_last and step.problem.axes[-1].spread > 2
+
+
 def rival_clocks(step: ConvStep, how: Math, gpu: Gpu) -> float:
-    """For a step with a spread: of conv_direct if it takes that, and else of conv_mma on one phase after another."""
+    """For a step with a spread, if it is declined: see `convolve_transposed`."""
+    streaming, products = conv_costs.streaming(step, gpu), conv_costs.multiplying(step, how, gpu)
     if conv_direct.beats_phases(step, gpu):
-        products = step.terms / (_DIRECT_PRODUCTS_A_CLOCK * gpu.multiprocessors)
-        return _START_CLOCKS + overlapped((products, conv_costs.streaming(step, gpu)), _RIVAL_UNHIDDEN)
+        direct = step.terms / (_DIRECT_PRODUCTS_A_CLOCK * gpu.multiprocessors)
+        return _START_CLOCKS + overlapped((direct, streaming), _RIVAL_UNHIDDEN)
+    if scatters(step) or step.problem.spread > MOST_SEPARATE_PHASES:
+        # Phases share a convolution, and a pass of its own interleaves them.
+        interleaving = _STACKED_CLOCKS + conv_costs.moving(2 * step.y.nbytes, gpu)
+        return interleaving + overlapped((_STACKED_SLOWDOWN * products, streaming), _RIVAL_UNHIDDEN)
     phases = step.problem.spread
     moving = conv_costs.moving(phases * step.x.nbytes + (1 if step.channels_last else 3) * step.y.nbytes, gpu)
-    products = _MMA_SLOWDOWN * conv_costs.multiplying(step, how, gpu)
-    return phases * (LAUNCH_CLOCKS + _START_CLOCKS) + overlapped((products, moving), _RIVAL_UNHIDDEN)
+    return phases * (LAUNCH_CLOCKS + _START_CLOCKS) + overlapped((_MMA_SLOWDOWN * products, moving), _RIVAL_UNHIDDEN)
 
 
 def _candidates(layer: Layer, gpu: Gpu) -> Iterator[tuple[float, Tile]]:
