@@ -52,6 +52,12 @@ def test_a_flipped_photograph_keeps_its_bins(gpu, view):
     gpu.check(gp.avg_pool2d, x, 16, kernel="pool_bins", **FIRST)
 
 
+@pytest.mark.parametrize("outs", [(4, 100), (5, 52), (5, 9)], ids=str)
+def test_a_resized_photograph_keeps_its_windows(gpu, outs):
+    x = cases.image(np.random.default_rng(0), (1, 3, 12, 260), "f4", True, view="dense")
+    gpu.check(gp.adaptive_max_pool2d, x, outs, True, kernel="pool_bins", **FIRST)
+
+
 def test_a_part_of_an_adaptive_axis_keeps_its_windows(gpu):
     x = cases.image(np.random.default_rng(0), (1, 2, 1, 1, 500), "f4", False, False, "dense")
     *outer, whole = adaptive_axes([500], 23)

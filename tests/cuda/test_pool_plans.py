@@ -96,6 +96,12 @@ def test_photographs_of_many_sizes_share_a_few_kernels(dtype, kind, window):
     assert len({(launch.source, launch.constants) for plan in plans for launch in plan}) <= 6
 
 
+@pytest.mark.parametrize(("dtype", "last", "outs"), [("u1", True, 224), ("f2", False, 32), ("f4", True, 7)])
+def test_photographs_that_are_resized_share_a_few_kernels(dtype, last, outs):
+    plans = [launches(adaptive("avg", size, outs), 1, 3, dtype, last) for size in photograph_sizes()]
+    assert len({(launch.source, launch.constants) for plan in plans for launch in plan}) <= 8
+
+
 def test_the_batch_size_is_never_a_constant():
     problem = sliding("avg", (35, 35), 3, 1, 1)
     assert len({launches(problem, batch, 288)[0].constants for batch in (32, 33, 128)}) == 1

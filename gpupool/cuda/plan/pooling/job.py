@@ -19,6 +19,7 @@ SAMPLES, PLANES, DEPTH, HEIGHT, WIDTH, PIXEL = range(6)
 
 _PAIR = np.dtype(np.uint32)  # two 16-bit channels
 _SHORT_AXIS = 64
+_COLOURS, _PHOTOGRAPH_CELLS = 4, 2**26  # at most
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ class Job:
     def is_small(self) -> bool:
         """Whether the planes are of a size that networks use over and over, and so repay a compile of their own."""
         return max(self.problem.sizes) <= SMALL_SIDE
+
+    @property
+    def resizes_photograph(self) -> bool:
+        """Whether the next call will have other windows, so that a kernel may depend only on their class."""
+        is_one_image = self.cells.size <= min(_COLOURS * math.prod(self.problem.sizes), _PHOTOGRAPH_CELLS)
+        return is_one_image and not (self.is_small or self.backward) and any(axis.bins for axis in self.axes)
 
     def has_fixed_size(self, axis: Axis) -> bool:
         """Whether a kernel may depend on the axis's length. A short axis of a long record rarely changes."""

@@ -19,7 +19,7 @@ from gpupool.cuda.plan.pooling.job import PIXEL, PLANES, WIDTH, Job, forward_job
 from gpupool.cuda.plan.pooling.units import Units, cut, spread, unit_constants, unit_words
 from gpupool.cuda.plan.pooling.windows import pattern, with_long_rows
 from gpupool.cuda.plan.steps import REDUCER_STATE, PoolStep
-from gpupool.problem import ceil_div
+from gpupool.problem import Axis, Bins, ceil_div
 
 _THREADS = 256
 _BYTES_IN_FLIGHT = 64  # of a thread
@@ -40,12 +40,16 @@ class Team:
 
 def plan(step: PoolStep, context: Context) -> list[Launch]:
     job = with_long_rows(_ascending(forward_job(step, context.gpu)))
+    if job.resizes_photograph:
+        job = replace(job, problem=replace(job.problem, axes=tuple(map(_uneven, job.axes))))
     units = cut(job, context.gpu)
     items = job.axes[0].kernel * job.axes[1].kernel * units.count
     vectors = job.channels // units.channels
     lanes = even_part(vectors, _MOST_LANES)
     most_units = max(_MOST_LOADS // (units.repeats * units.cells // units.chunk), 1)
-    batch = min(max(_BYTES_IN_FLIGHT // (units.repeats * units.cells * job.cells.itemsize), 1), most_units, items)
+    batch = min(max(_BYTES_IN_FLIGHT // (units.repeats * units.cells * job.cells.itemsize), 1), most_units)
+    if not job.resizes_photograph:
+        batch = min(batch, items)
     team = context.tile(_team(job, units, items, lanes, batch, context.gpu))
     units = replace(units, repeats=team.repeats)
     if job.is_small:
@@ -107,6 +111,11 @@ def _flipped(job: Job, axis: int, cells: int) -> Job:
     )
 
 
+def _uneven(axis: Axis) -> Axis:
+    """Adaptive windows that happen to divide their axis, as all the others are."""
+    return replace(axis, bins=Bins(axis.size, axis.out)) if pattern(axis) == "Inside" else axis
+
+
 def _team(job: Job, units: Units, items: int, lanes: int, batch: int, gpu: Gpu) -> Team:
     """Enough members to read whole cache lines and to fill the GPU a few times, while each has a batch of units."""
     results = ceil_div(job.windows.size, units.channels * units.repeats)
@@ -115,7 +124,10 @@ def _team(job: Job, units: Units, items: int, lanes: int, batch: int, gpu: Gpu) 
     to_keep_digits = ceil_div(items, _MOST_UNITS_OF_A_THREAD)
     wanted = power_of_two_above(max(to_coalesce, ceil_div(2 * resident, results), to_keep_digits))
     least_units = max(batch, units.repeats)  # which repay merging the members' states
-    members = min(wanted, power_of_two_below(items // least_units), power_of_two_below(_THREADS // lanes))
+    members = min(wanted, power_of_two_below(items // least_units))
+    if job.resizes_photograph:  # members of a small window idle, but only for one wave of blocks
+        members = power_of_two_above(max(ceil_div(resident, results), 1 + units.shifted))
+    members = min(members, power_of_two_below(_THREADS // lanes))
     # A second launch repays itself only where the memory would otherwise be idle.
     to_fill = ceil_div(resident, results * members) if 6 * results * members < resident else 1
     parts = max(min(to_fill, items // (2 * batch * members)), ceil_div(to_keep_digits, members), 1)

@@ -11,6 +11,7 @@ from gpupool.cuda.plan.launch import (
     divider,
     flatten,
     known,
+    power_of_two_above,
     power_of_two_below,
     require,
     round_up,
@@ -67,7 +68,7 @@ def _period(job: Job, units: Units) -> int:
 def _repeats(job: Job, units: Units, gpu: Gpu) -> int:
     """Several, where finding a unit's place and windows would cost more than its cells do."""
     whole_accesses = units.cells * job.cells.itemsize >= WIDEST_ACCESS and not units.shifted
-    if not job.backward and (whole_accesses or job.problem.taps > _LARGE_WINDOW):
+    if not job.backward and (whole_accesses or job.problem.taps > _LARGE_WINDOW or job.resizes_photograph):
         return 1
     most = 2 * _MOST_REPEATS if job.backward and units.cells <= 2 and not job.indices else _MOST_REPEATS
     repeats = min(power_of_two_below(_MOST_CELLS // (units.cells * job.state_words)), most)
@@ -94,8 +95,9 @@ def _of_one_sample(job: Job) -> Units:
         aligned = _along_run(job, run, cells.vector_width(WIDTH, PIXEL))
         return pixel_by_pixel if aligned.shifted else aligned
     if run < _SHORT_RUN:
-        whole_row = not job.backward and run * job.channels <= _MOST_CELLS
-        return replace(pixel_by_pixel, pixels=run, count=1) if whole_row else pixel_by_pixel
+        pixels = max(power_of_two_above(run), _SHORT_RUN // 2) if job.resizes_photograph and axis.bins else run
+        whole_row = not job.backward and pixels * job.channels <= _MOST_CELLS
+        return replace(pixel_by_pixel, pixels=pixels, count=1) if whole_row else pixel_by_pixel
     mostly_masked = run < 2 * units.pixels and units.chunk * cells.itemsize == WIDEST_ACCESS
     return _along_run(job, run, units.chunk // 2) if mostly_masked else units
 
