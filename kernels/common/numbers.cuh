@@ -76,11 +76,11 @@ DEVICE Value lowest() {
 
 // sum / count, rounded to Output. It costs a few multiplications when `count` is a constant or is used often.
 // The correction keeps the mean of equal values exact, which a bare reciprocal does not.
-template <class Output>
-DEVICE float quotient(float sum, float count, float reciprocal) {
-  const float estimate = sum * reciprocal;
+template <class Output, class Value>
+DEVICE Value quotient(Value sum, Value count, Value reciprocal) {
+  const Value estimate = sum * reciprocal;
   if constexpr (is_half<Output>) return estimate;
-  const float corrected = fmaf(fmaf(-estimate, count, sum), reciprocal, estimate);
+  const Value corrected = fma(fma(-estimate, count, sum), reciprocal, estimate);
   return corrected == corrected ? corrected : estimate;
 }
 
@@ -89,6 +89,6 @@ DEVICE Value quotient(Value sum, Value count) {
   if constexpr (is_same<Value, f32>) {
     return quotient<Output>(sum, count, __fdividef(1.f, count));
   } else {
-    return sum / count;
+    return quotient<Output>(sum, count, 1 / count);
   }
 }

@@ -81,6 +81,14 @@ def test_a_sum_carries_nothing_past_its_window(gpu):
     assert np.count_nonzero(got == 1) == 34 * 34 - 4 * 4 - 7 * 7 - 4 * 7
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("nan_policy", ["propagate", "omit"])
+def test_the_mean_of_equal_values_is_exact(gpu, dtype, nan_policy):
+    """A bare reciprocal would miss: 49 times 1 / 49 is not 1."""
+    x = np.broadcast_to(np.arange(1, 41, dtype=dtype)[:, None, None, None], (40, 1, 7, 7))
+    assert gpu.check(gp.avg_pool2d, x, 7, nan_policy=nan_policy, kernel="pool").ravel().tolist() == list(range(1, 41))
+
+
 def test_the_gradient_of_a_wide_average_is_a_pooling(gpu):
     gpu.check_gradients(
         gp.avg_pool2d, image((1, 2, 21, 24), holes=False), (5, 7), 1, [(1, 4), (3, 0)], **FIRST, kernel="pool_backward"

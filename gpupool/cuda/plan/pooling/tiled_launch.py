@@ -256,7 +256,8 @@ def launch(job: Job, tile: Tile, context: Context) -> Launch:
 def _constants(tiling: _Tiling, threads: int) -> Constants:
     job, tile = tiling.job, tiling.tile
     # Results that wait for the end let every load start first, but those of a tall tile would fill the registers.
-    late = (tile.stage_target and tile.overwrites) or math.prod(tile.sides) * tile.channels <= _MOST_LATE_RESULTS
+    most_late = _MOST_LATE_RESULTS if tile.overwrites else _MOST_LATE_RESULTS // 2
+    late = (tile.stage_target and tile.overwrites) or math.prod(tile.sides) * tile.channels <= most_late
     shared = constants(
         BACKWARD=job.backward,
         COUNT_PADDING=job.problem.count_padding,
