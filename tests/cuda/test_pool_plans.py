@@ -113,6 +113,12 @@ def test_one_huge_plane_fills_the_gpu():
     assert second.entry == "pool_bin_parts"
 
 
+def test_padding_above_huge_rows_gets_long_offsets():
+    """The plane fits 32 bits, but a column's reads start 30 rows above it."""
+    (launch,) = launches(sliding("max", (8, 10**8), 31, 1, 30), 1, 1, "u1")
+    assert (launch.entry, dict(launch.constants)["OFFSET"]) == ("pool_wide", "i64")
+
+
 def test_a_divider_is_exact_below_two_to_the_31():
     for value in (1, 2, 3, 7, 641, 2**16 + 1, 2**30 + 1, 2**31 - 1):
         _, multiplier, shift = divider(value)
