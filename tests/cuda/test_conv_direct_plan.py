@@ -90,6 +90,12 @@ def test_short_sums_of_many_loads_still_fill_the_gpu():
     assert planned((170, 64, 334), 16, 3, 4, "f2", last=True, stride=2).grid[0] >= H100.multiprocessors
 
 
+def test_a_step_shares_its_cells_between_taps():
+    assert values(planned((4, 3, 1080, 1917), 3, 21), "TILE_W", "STAGED") == (4, 1)
+    assert values(planned((19, 512, 16, 24, 24), 512, 7, 512, "f8"), "STEP_W", "STAGED") == (7, 1)
+    assert values(planned((64, 16, 128, 128), 48, 3, 4, "f8", stride=2, pool=(2, 2, 0)), "STEP_W") == (3,)
+
+
 def test_a_register_cap_that_would_spill_is_lifted():
     launch = planned((8, 3, 1080, 1920), 8, 3)
     cramped = replace(launch, constants=tuple((dict(launch.constants) | {"RESIDENT_BLOCKS": 8}).items()))

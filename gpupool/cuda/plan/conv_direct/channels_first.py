@@ -10,6 +10,7 @@ from gpupool.problem import ceil_div
 
 # The products that a load must feed if each thread of a warp is to read a different cache line.
 _SCATTERED_LOAD_PRODUCTS = 200
+_SCATTERED_STORE_TERMS = 96  # of a sum that takes as long as a store with gaps
 _ONE_COLUMN_PRODUCTS = 4  # for each byte, up to which a tile of one column keeps up with the memory
 
 
@@ -49,6 +50,8 @@ def _light(shape: Shape, filters: int) -> Tile:
     x, y = shape.step.x, shape.step.y
     reading = max(shape.row_vector(x) // shape.columns.conv.stride, min(shape.row_vector(x), 2))
     columns = reading if x.nbytes > 2 * y.nbytes and shape.window < 25 else shape.row_vector(y, ragged=True)
+    if shape.is_crowded and shape.has_dense_halo and shape.terms > _SCATTERED_STORE_TERMS:
+        columns = 4  # a step holds few rows of taps, so one column would share few cells
     columns = min(columns, 8 if filters == 1 and shape.window <= 9 else 4)
     packed = filters == 1 and x.itemsize < 4 and columns > 1 and not shape.step.problem.interpolate
     positions = min(most_sums(shape) // filters, 32 if packed else 16)
@@ -84,7 +87,8 @@ def _sliding(shape: Shape, filters: int) -> Tile:
 def _pooled(shape: Shape) -> Tile:
     """Square, so that few cells are read for each sum. Overlapping windows get room for two by two of them."""
     step = shape.step
-    sides = [2 if axis.pool.kernel > axis.pool.stride else axis.results(4) for axis in shape.axes[1:]]
+    sums = 4 // min(shape.words, shape.columns.conv.stride)  # strided float64 cells would outgrow the registers
+    sides = [2 if axis.pool.kernel > axis.pool.stride else axis.results(sums) for axis in shape.axes[1:]]
     rows, columns = (min(side, axis.nominal) for side, axis in zip(sides, shape.axes[1:], strict=True))
     if shape.rows.nominal == 1:
         columns *= 2

@@ -11,6 +11,7 @@ from gpupool.problem import ceil_div
 # A thread with fewer products is done in about the time that a launch takes, however empty the GPU is.
 _BRIEF_PRODUCTS = 4096
 _LOAD_PRODUCTS = 12  # that take as long as a cell from global memory, where no other warp hides the wait
+_AMPLE_REUSE = 8  # products of a cell, which hide its load
 _BUSY_THREADS, _FEWEST_THREADS = 256, 16  # of a multiprocessor
 
 
@@ -25,7 +26,14 @@ def choose_tile(shape: Shape, gpu: Gpu) -> Tile:
         tile = smaller
     while _has_needless_rows(shape, tile):
         tile = replace(tile, rows=shape.rows.in_spreads(ceil_div(tile.rows, 2)))
-    return _filling(shape, tile, gpu)
+    return _filling(shape, replace(tile, staged=tile.staged or _reloads(shape, tile)), gpu)
+
+
+def _reloads(shape: Shape, tile: Tile) -> bool:
+    """Whether loads from global memory leave a step so few taps that it would share far more cells from a halo."""
+    cached = unrolled_step(shape, tile) if shape.has_dense_halo and tile.lanes == 1 else None
+    staged = unrolled_step(shape, replace(tile, staged=True)) if cached and cached.reuse < _AMPLE_REUSE else None
+    return cached is not None and staged is not None and staged.reuse >= 2 * cached.reuse
 
 
 def _has_needless_rows(shape: Shape, tile: Tile) -> bool:
