@@ -37,6 +37,11 @@ DEVICE int cells_counted_at(const Sizes& sizes, int row, int column) {
          counted_cells<POOL_W, POOL_STRIDE_W, POOL_LEFT, PADDING>(sizes.sum_columns(), sizes.pool_right, column);
 }
 
+// ptxas would mix a tile's stores into a long run of products, and hold its weights in registers for that. A branch
+// keeps the two apart. With one exact fragment there is room, since few weights lie between two flushes.
+constexpr bool IS_LONG_RUN = Encoding::HALVES ? STEPS > 8 : STEPS > 4 && (MATH != Math::Exact || FRAGMENTS > 1);
+constexpr bool STORES_APART = JOBS == 1 && IS_LONG_RUN && !CARRIED_ROWS;
+
 // What a lane keeps from tile to tile.
 struct Finisher {
   Sum bias[LANE_FILTERS], bias_again[LANE_FILTERS];
@@ -133,8 +138,7 @@ struct Finisher {
   DEVICE void finish(const Sums& sums, const Sizes& sizes, const Cursor& at, const Warp& warp, Element* trade) {
     const int top = at.row(sizes) + warp.row, left = at.column() + warp.column, image = at.image + warp.image;
     if (IMAGES > 1 && image >= int(sizes.batch)) return;
-    // The branch also keeps ptxas from mixing the stores into a long run of products, for which it lacks registers.
-    if (JOBS == 1 && Encoding::HALVES && STEPS > 8 && !CARRIED_ROWS && top >= sizes.result_rows()) return;
+    if (STORES_APART && top >= sizes.result_rows()) return;
     Cells cells;
     enter(cells, sums);
     if (POOL_IS_PADDED) blank_padding(cells, sizes, top, left);

@@ -302,3 +302,13 @@ def test_huge_windows_get_a_tile_that_fits(gpu, shape, weight_shape, keywords):
     launch = launch_of(blank(shape, "f4"), np.broadcast_to(np.float32(1), weight_shape), gpu=gpu, **keywords)
     assert launch.shared_bytes <= gpu.shared_bytes
     assert "conv_mma" in compiler.build(launch.source, launch.constants, gpu.target)[1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "kernel", "dtype"),
+    [((38, 4, 321, 321), 40, 3, "f4"), ((15, 3, 512, 512), 32, 7, "f8"), ((976, 6, 64, 64), 64, 7, "f2")],
+)
+def test_a_long_run_of_products_keeps_to_its_registers(shape, filters, kernel, dtype):
+    weight = blank((filters, shape[1], kernel, kernel), dtype)
+    launch = launch_of(blank(shape, dtype, True), weight, blank((filters,), dtype), padding="same")
+    assert common.resources(launch).stack_bytes <= compiler.HARMLESS_STACK_BYTES

@@ -69,3 +69,9 @@ def test_ragged_rows_leave_the_products_whole():
     assert dict(launch.constants)["RAGGED_ROWS"]
     assert dict(launch.constants)["DY_ROWS"] > 1
     assert_compiles_cleanly(launch)
+
+
+def test_many_narrow_copies_leave_room_for_the_sums():
+    launch = Layer(326, 48, 256, (35, 35), 3, dilation=2).plan().launches[0]
+    assert launch.entry == WGMMA
+    assert_compiles_cleanly(launch)

@@ -13,6 +13,7 @@ from gpupool.problem import ceil_div
 FRAGMENT_WORDS = 128  # as in terms.cuh
 _OTHER_REGISTERS = 38  # for addresses, the cursor and a fragment of weights
 _ADDRESS_REGISTERS = 8  # more for a loader through registers, and for a trade
+_LONG_RUN_STEPS = 20  # beyond which ptxas loads operands well before their products
 # What keeps a compile under about a second.
 _MOST_UNROLLED_PRODUCTS = 600
 _MOST_UNROLLED_STEPS = 64
@@ -137,7 +138,8 @@ class Layout:
             sums, inputs = 2 * sums // 3, inputs // 2
         carried = 4 * tile.fragments * tile.columns * shape.rows.overlap
         biases = 2 * tile.fragments * (2 if shape.math.itemsize == 2 and self.jobs == 1 else 1)
-        values = sums + inputs + carried + biases + self.trades * _ADDRESS_REGISTERS
+        early = self.steps if self.jobs == 1 and self.steps > _LONG_RUN_STEPS else 0
+        values = sums + inputs + early + carried + biases + self.trades * _ADDRESS_REGISTERS
         waiting = tile.images * self.thread_pieces * ceil_div(self.piece_bytes, WORD_BYTES)
         fetching = 0 if self.is_asynchronous else waiting + _ADDRESS_REGISTERS
         return values * (2 if shape.math == F64 else 1) + fetching + self._input_addresses() + _OTHER_REGISTERS
@@ -150,7 +152,9 @@ class Layout:
         columns = tile.columns * shape.math.parts
         if self.staging == "Planes" and self.tap_columns > 1:  # a vector brings cells that later taps need
             vector = math.gcd(tile.columns * shape.columns.stride, shape.math.unit)
-            columns += max(vector - tile.columns, vector > 2)
+            columns += max(vector - tile.columns, vector > 2) + min(shape.columns.dilation - 1, tile.columns)
+        elif self.staging == "Pixels" and self.tap_columns > 1 and shape.math.itemsize > 2:  # loads run a column ahead
+            columns += 1
         return 2 * rows * columns
 
     def _input_addresses(self) -> int:

@@ -24,6 +24,7 @@ _MOST_STEPS = 16
 _MOST_INSTRUCTIONS = 54  # wgmmas of a tile, which is unrolled
 _OTHER_REGISTERS = 40  # for operands and addresses, at the least
 _MASKING_REGISTERS = 8
+_FREE_COPIES = 26  # of a thread, beyond which their addresses take more registers
 _BEAT_INSTRUCTIONS = 4  # to fence, commit and wait
 _DRAINING_CLOCKS = 300
 _FINALISTS = 4
@@ -59,7 +60,7 @@ def stream_of(outline: Outline, how: Math, tile: Tile) -> Stream:
     issue, banks = _feeding_clocks(outline, how, tile, steps, x, dy)
     work = Work(
         threads,
-        _registers(how, tile),
+        _registers(how, tile) + max(x.copies + dy.copies - _FREE_COPIES, 0) // 2,
         issue + 2 * products + tile.taps_h * tile.filters // 2 * (how.parts - 1),
         banks + products * tile.filters * _TERM_BYTES / BANK_ROW_BYTES / _TEAM_WARPS,
         copy_parts=steps,
