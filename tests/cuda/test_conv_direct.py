@@ -16,7 +16,7 @@ BF16 = ml_dtypes.bfloat16
 
 
 SEVERAL_PASSES = [
-    path("channels in passes", (2, 7, 9, 12), (5, 7, 3, 3), {"PASS_CHANNELS": 2}, tile={"pass_bytes": 400}),
+    path("channels in passes", (2, 7, 9, 12), (5, 7, 3, 3), {"PASS_CHANNELS": 3}, tile={"pass_bytes": 400}),
     path(
         "parts of pixels in passes",
         (1, 20, 9, 10),
