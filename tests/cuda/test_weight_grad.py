@@ -87,7 +87,7 @@ def test_several_warps_share_a_tile(gpu):
 
 def test_a_repacked_layer_is_right(gpu):
     layer = Layer(8, 1024, 32, (3, 3), 3, "f16")
-    assert [launch.entry for launch in layer.plan(SMALL_H100).launches[:3]] == ["transform", "transform", MMA]
+    assert [launch.entry for launch in layer.plan(SMALL_H100).launches[:3]] == ["transpose", "transform", MMA]
     check(gpu, None, layer, holes=True)
 
 
