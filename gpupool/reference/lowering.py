@@ -197,8 +197,8 @@ def _nanoseconds(task: Task, lowering: Lowering, sides: Sequence[int]) -> float:
     row, results = lowering.gathered(sides[2:])[2], task.filters * math.prod(sides[1:])
     if lowering.by_pixels:
         run = task.channels * (row.reach if task.extents[0] == 1 else 1)
-        # A transposition takes each cell of a run from another plane, which costs twice a step along a row.
-        moving = copied(sizes.patch, run) if task.input_is_last else 2 * copied(sizes.patch, task.channels, True)
+        # A transposition takes each cell of a run from another plane, which costs three steps along a row.
+        moving = copied(sizes.patch, run) if task.input_is_last else 3 * copied(sizes.patch, task.channels, True)
         moving += copied(sizes.gathered, task.channels * (row.taps if row.dilation == 1 else 1))
     else:
         moving = copied(sizes.patch, row.reach, task.input_is_last) + copied(sizes.gathered, row.places, row.stride > 1)
