@@ -36,7 +36,7 @@ from gpupool.pool import (
 from gpupool.pool_rules import Pool
 from gpupool.problem import output_size
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",
