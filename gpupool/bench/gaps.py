@@ -17,7 +17,7 @@ from gpupool.explanation import plans
 SMALLEST_FLOOR_US = 5
 # A launch that leaves more of the multiprocessors idle than this cannot fill the GPU.
 IDLE_SHARE = 0.25
-# Launches that only touch arrays this much smaller than the input, such as weight packing, need not fill it.
+# Launches that only touch arrays this much smaller than the input or the result, such as weight packing, need not.
 MINOR_SHARE = 0.25
 
 
@@ -63,7 +63,7 @@ def _gaps_of(workload: Workload, launch: Launch, declined: str, spills: bool) ->
 
 def _underfilled(workload: Workload, launches: Sequence[Launch]) -> Iterator[Gap]:
     """Each kernel is judged by its largest launch: a small one after it only merges partial results."""
-    major_cells = MINOR_SHARE * math.prod(workload.shape)
+    major_cells = MINOR_SHARE * max(math.prod(workload.shape), math.prod(workload.result_shape))
     major = [launch for launch in launches if max(view.size for view in launch.arrays if view) >= major_cells]
     largest = {launch.source: launch for launch in sorted(major, key=lambda launch: math.prod(launch.grid))}
     largest.pop("fold.cu", None)  # it is given whole arrays, but touches only their rims

@@ -24,6 +24,11 @@ def test_merging_the_parts_of_a_huge_window_is_no_gap():
     assert gaps.find(replace(WORKLOAD, op="adaptive_max", shape=(1, 13, 4211, 4211), kernel=1)) == []
 
 
+def test_merging_the_partial_gradients_of_a_widening_layer_is_no_gap():
+    (layer,) = load(["resnet-64x56-train-f16-last"])
+    assert gaps.find(replace(layer, shape=(110, 1, 72, 72))) == []
+
+
 def test_a_general_kernel_is_a_gap(monkeypatch):
     monkeypatch.setattr(kernels, "POOLING", kernels.POOLING[-1:])
     assert [(gap.kind, gap.kernel) for gap in gaps.find(WORKLOAD)] == [("general kernel", "pool_general")]

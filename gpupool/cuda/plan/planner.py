@@ -9,6 +9,7 @@ from typing import Any
 from gpupool.cuda.plan import conv_general, fold, kernels, tidy, transform
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Context, Declined, Launch, Unfused, round_up
+from gpupool.cuda.plan.size_classes import SMALL_SIDE
 from gpupool.cuda.plan.steps import ConvStep, PoolStep, UnpoolStep, WeightGradientStep
 from gpupool.cuda.plan.team import is_small
 from gpupool.cuda.plan.tidy import Step
@@ -71,7 +72,9 @@ class Planner:
         elif problem.pool.omit or not self._place_tiled(step, kernels.CONVOLUTION):
             unpooled = self.empty((*y.shape[:2], *problem.outs), y.dtype, memory_order(y, memory_order(x)))
             self.convolve(replace(problem, pool=None), x, weight, bias, unpooled)
-            self.pool(problem.pool, unpooled, y)
+            # Where the convolution is compiled for these very sizes, its pool may be too, and at the same time.
+            is_bespoke = max(problem.sizes) <= SMALL_SIDE and not is_small(step.terms, unpooled.size)
+            self._place(PoolStep(problem.pool, unpooled, y), kernels.POOLING, even_if_small=is_bespoke)
 
     def convolve_spread(self, problem: Convolution, x: View, weight: View, bias: View | None, y: View) -> bool:
         step = ConvStep(problem, x, weight, bias, y)
@@ -113,15 +116,15 @@ class Planner:
         self.transform(in_bytes, View(aligned.buffer, UINT8, in_bytes.shape, (*aligned.strides, 1)))
         return aligned
 
-    def _place(self, step: Step, candidates: Sequence[ModuleType]) -> None:
+    def _place(self, step: Step, candidates: Sequence[ModuleType], even_if_small: bool = False) -> None:
         """The last candidate is the general kernel, which takes everything."""
-        if not self._place_tiled(step, candidates):
+        if not self._place_tiled(step, candidates, even_if_small):
             self._launches += candidates[-1].plan(step, Context(self._gpu, self.empty))
             self._chosen.append(kernels.name(candidates[-1]))
 
-    def _place_tiled(self, step: Step, candidates: Sequence[ModuleType]) -> bool:
+    def _place_tiled(self, step: Step, candidates: Sequence[ModuleType], even_if_small: bool = False) -> bool:
         forced = _forced_among(candidates)
-        if not forced and is_small(step.terms, tidy.target(step).size):
+        if not (forced or even_if_small) and is_small(step.terms, tidy.target(step).size):
             self._declined.append("the tiled kernels: the problem is too small to repay a compile of its own")
             return False
         before, tidied, after = tidy.tidy(step, self.empty)
