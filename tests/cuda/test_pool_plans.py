@@ -5,11 +5,13 @@ import itertools
 import numpy as np
 import pytest
 
+import gpupool as gp
 from gpupool import dtypes
 from gpupool.cuda import compiler
 from gpupool.cuda.plan.gpu import EXAMPLES, H100, T4
 from gpupool.cuda.plan.launch import divider
 from gpupool.cuda.plan.planner import plan_task
+from gpupool.explanation import plans
 from gpupool.problem import Pooling, adaptive_axes, sliding_axes
 from gpupool.views import CHANNELS_FIRST, CHANNELS_LAST
 from tests.cuda.common import photograph_sizes
