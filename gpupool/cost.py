@@ -8,7 +8,6 @@ import math
 from gpupool import dtypes, slabs
 from gpupool.chunks import Job
 from gpupool.problem import Convolution, Pooling, pooling_of
-from gpupool.reference.halves import is_half
 
 # Importing CuPy, starting a context and a first compile take a second or more, once. A call bears a hundredth of one.
 START_SECONDS = 0.01
@@ -28,7 +27,7 @@ def numpy_seconds(job: Job, source: dtypes.DType) -> float:
     width = dtypes.accumulator(source, result).itemsize
     if isinstance(problem, Pooling) and problem.selects:
         width = result.itemsize
-    elif is_half(source):
+    elif dtypes.is_half(source):
         moved = (cells + math.prod(job.result_shape)) * _BYTES_OF_A_CONVERSION
     if isinstance(problem, Convolution):
         products = _products(job, problem) * width * (2 if problem.interpolate else 1)

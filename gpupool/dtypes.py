@@ -20,6 +20,11 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
+def is_half(dtype: DType) -> bool:
+    """float16 or bfloat16."""
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def native(dtype: DType) -> DType:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 

@@ -53,11 +53,8 @@ def _gaps_of(workload: Workload, launch: Launch, declined: str, spills: bool) ->
     kernel = Path(launch.source).stem
     if kernel.endswith("general"):
         yield Gap(workload, "general kernel", kernel, declined)
-    if (
-        spills
-        and (stack := _stack_bytes(launch.source, launch.constants).get(launch.entry, 0))
-        > compiler.HARMLESS_STACK_BYTES
-    ):
+    stack = _stack_bytes(launch.source, launch.constants).get(launch.entry, 0) if spills else 0
+    if stack > compiler.HARMLESS_STACK_BYTES:
         yield Gap(workload, "spills", kernel, detail=f"keeps {stack} bytes a thread on the stack")
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from gpupool.cuda import device
+from gpupool.cuda.plan.copy_engine import ROW_CELLS
 from gpupool.cuda.plan.launch import TensorMap
 from gpupool.errors import BackendError
 
 _MAP_BYTES = 128  # which serve as its alignment too
-_ROW_CELLS = 64
 _CACHED_ADDRESSES = 64  # for each map of each launch
 # Enumerators of cuda.h.
 _UINT16 = 1
@@ -61,9 +61,9 @@ def _encode(layout: TensorMap, device_id: int, address: int) -> np.void:
     manner = steps, _NO_INTERLEAVE, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
     if layout.window_strides:
         corners = _array(ctypes.c_int, *layout.lower_corner), _array(ctypes.c_int, *layout.upper_corner)
-        status = _driver().cuTensorMapEncodeIm2col(encoded, *tensor, *corners, _ROW_CELLS, layout.rows, *manner)
+        status = _driver().cuTensorMapEncodeIm2col(encoded, *tensor, *corners, ROW_CELLS, layout.rows, *manner)
     else:
-        box = _array(ctypes.c_uint32, _ROW_CELLS, 1, layout.rows)
+        box = _array(ctypes.c_uint32, ROW_CELLS, 1, layout.rows)
         status = _driver().cuTensorMapEncodeTiled(encoded, *tensor, box, *manner)
     if status:
         raise BackendError(f"the driver cannot encode {layout}: error {status}")

@@ -17,10 +17,6 @@ _FLOAT32_EXPONENT = 0xFF << _FRACTION_BITS
 _LEAST_NORMAL_FLOAT16 = (127 - 14) << _FRACTION_BITS
 
 
-def is_half(dtype: dtypes.DType) -> bool:
-    return dtype.itemsize == 2 and dtypes.is_float(dtype)
-
-
 def widened(halves: NDArray[Any]) -> NDArray[Any]:
     """As float32."""
     short = halves.astype(dtypes.native(halves.dtype), copy=False).view(np.int16)

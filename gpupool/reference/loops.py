@@ -24,9 +24,9 @@ def copy(target: NDArray[Any], source: NDArray[Any]) -> None:
     if target.size <= FEW_CELLS:
         target[...] = source
         return
-    if halves.is_half(source.dtype) and target.dtype.itemsize > 2:
+    if dtypes.is_half(source.dtype) and target.dtype.itemsize > 2:
         source = halves.widened(_gapless(source))
-    if source.dtype == dtypes.FLOAT32 and halves.is_half(target.dtype):
+    if source.dtype == dtypes.FLOAT32 and dtypes.is_half(target.dtype):
         source = halves.narrowed(_gapless(source), target.dtype)
     if source.dtype == target.dtype:
         target, source = _in_large_cells(target, source)

@@ -123,7 +123,7 @@ class _Extreme:
     def __init__(self, problem: Pooling, source: dtypes.DType) -> None:
         self._dtype = dtypes.native(source)
         self.cell_bytes: float = source.itemsize
-        self._by_keys = halves.is_half(source)
+        self._by_keys = dtypes.is_half(source)
         self._nan_is_largest = (problem.kind == "max") != problem.omit
         self.reducer = _extreme(problem, halves.KEY if self._by_keys else self._dtype)
 
@@ -144,7 +144,7 @@ class _LocatedExtreme:
     def __init__(self, problem: Pooling, source: dtypes.DType, order: Order) -> None:
         self._problem = problem
         self._order = order
-        self._dtype = dtypes.FLOAT32 if halves.is_half(source) else dtypes.native(source)
+        self._dtype = dtypes.FLOAT32 if dtypes.is_half(source) else dtypes.native(source)
         self._position = np.min_scalar_type(math.prod(problem.sizes))
         self.cell_bytes: float = self._dtype.itemsize + self._position.itemsize
         self._values = _extreme(problem, self._dtype)

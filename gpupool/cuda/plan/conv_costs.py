@@ -1,4 +1,4 @@
-"""The clocks of a multiprocessor that a convolution costs, whichever of Hopper's kernels computes it."""
+"""The clocks of a multiprocessor that a convolution costs, whichever kernel computes it."""
 
 import math
 
@@ -24,6 +24,11 @@ def read_bytes(step: ConvStep) -> float:
     """Of the input, but for the cells that the windows skip, if those fill whole sectors."""
     axes = step.problem.axes if step.channels_last else step.problem.axes[:-1]
     return step.x.nbytes * math.prod(min(axis.kernel / axis.stride, 1) for axis in axes)
+
+
+def bytes_by_phase(step: ConvStep) -> int:
+    """With a launch a phase. Each reads the input, and fills only a part of each sector of a channels-first result."""
+    return step.problem.spread * step.x.nbytes + (1 if step.channels_last else 3) * step.y.nbytes
 
 
 def streaming(step: ConvStep, gpu: Gpu) -> float:

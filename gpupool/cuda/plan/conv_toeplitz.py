@@ -15,7 +15,7 @@ from gpupool.cuda.plan.launch import Context, Launch, Unfused, counted, require,
 from gpupool.cuda.plan.rates import LAUNCH_CLOCKS
 from gpupool.cuda.plan.size_classes import alignment_class
 from gpupool.cuda.plan.steps import ConvStep, W, lies_channels_last
-from gpupool.dtypes import DType, is_float
+from gpupool.dtypes import DType, is_half
 from gpupool.problem import ceil_div
 from gpupool.views import CHANNELS_FIRST, WIDEST_ACCESS, View
 
@@ -71,8 +71,10 @@ class _Block(Block):
 
 def plan(step: ConvStep, context: Context) -> list[Launch]:
     problem, x, y = step.problem, step.x, step.y
-    is_half = x.dtype == y.dtype and is_float(y.dtype) and y.itemsize == 2
-    require(is_half and step.has_tensor_cores(context.gpu), "it takes the 16-bit floats that the tensor cores have")
+    are_halves = x.dtype == y.dtype and is_half(y.dtype)
+    require(
+        are_halves and context.gpu.has_tensor_cores(y.dtype), "it takes the 16-bit floats that the tensor cores have"
+    )
     context.prefer(_needed_share(step) < 1, "there are filters enough to fill an instruction")
     require(not problem.interpolate, "it does not interpolate")
     sums = replace(y, shape=(*y.shape[:2], *problem.outs))

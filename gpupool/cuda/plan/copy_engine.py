@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import TensorMap, divider, flatten, require, required, round_up
+from gpupool.cuda.plan.rates import overlapped
 from gpupool.cuda.plan.steps import C, D, H, N, W
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES
 from gpupool.problem import Axis, Convolution
 from gpupool.views import View
 
-THREADS = 288  # two warpgroups that multiply, and a warp that starts copies
 ROW_CELLS = 64  # the 128 bytes that the swizzle spans
 ROW_BYTES = 128
 LARGEST_COUNT = 2**31 - 1024  # coordinates are 32-bit, and a last tile overhangs
@@ -25,18 +25,6 @@ CELL_BYTES = 2
 _FETCHED_BYTES_A_CLOCK = 42  # from L2, where the blocks ask for one operand together
 
 
-def accept(problem: Convolution, x: View, y: View, groups: int, gpu: Gpu) -> None:
-    """Declines a layer from x to y unless the copy engine can gather its windows."""
-    require(gpu.capability == 90, "it needs Hopper's copy engine")
-    require(x.dtype == y.dtype and y.itemsize == 2, "it takes only 16-bit data")
-    require(problem.border == "zeros" or not any(axis.is_padded for axis in problem.axes), "it pads only with zeros")
-    unit = UNIT_BYTES // y.itemsize
-    is_aligned = all(view.vector_width(C) == unit and view.shape[C] // groups % unit == 0 for view in (x, y))
-    require(is_aligned, "each pixel's channels must be adjacent, in whole and aligned units of 16 bytes")
-    require(max(positions(y), *x.shape, *y.shape) < LARGEST_COUNT, "its coordinates have 32 bits")
-    input_map(problem, x, 1)
-
-
 def positions(y: View) -> int:
     return y.shape[N] * math.prod(y.shape[D:])
 
@@ -45,7 +33,7 @@ def stage_clocks(rows: int, columns: int, blocks: int, gpu: Gpu) -> float:
     """For 64 terms of each sum of a tile, which wait for the tensor cores or for L2."""
     l2_rate = _FETCHED_BYTES_A_CLOCK * min(max(gpu.multiprocessors / blocks, 1), 1.3)
     products, fetching = rows * columns / 32, (rows + columns) * ROW_BYTES / l2_rate
-    return max(products, fetching) + 0.1 * min(products, fetching)
+    return overlapped((products, fetching), 0.1)
 
 
 def window_words(problem: Convolution) -> tuple[int, ...]:

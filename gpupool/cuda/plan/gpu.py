@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from gpupool.dtypes import DType
 from gpupool.problem import ceil_div
 
 WARP = 32
@@ -16,7 +19,7 @@ BANK_ROW_BYTES = 128  # of shared memory, before its banks repeat
 SECTOR_BYTES = 32  # the least that moves to or from global memory
 CACHE_LINE_BYTES = 128
 KIB = 1024
-_REGISTER_GRAIN = 8  # in which a thread's registers are handed out
+REGISTER_GRAIN = 8  # in which a thread's registers are handed out
 _MOST_RESIDENT_BLOCKS = 16  # that every architecture allows
 
 
@@ -36,6 +39,9 @@ class Gpu:
     def has_fast_float64(self) -> bool:
         return self.capability in (80, 90, 100)
 
+    def has_tensor_cores(self, dtype: DType) -> bool:
+        return self.capability >= (75 if dtype == np.float16 else 80)
+
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int = 0) -> int:
         """How many blocks a multiprocessor holds at once, given the registers of a thread."""
         by_shared = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
@@ -45,7 +51,7 @@ class Gpu:
 
     def resident_blocks_of_warps(self, warps: int, registers: int, shared_bytes: int) -> int:
         """As `resident_blocks`, but with the rounding that matters where a thread has many registers."""
-        warp_registers = WARP * _REGISTER_GRAIN * ceil_div(registers, _REGISTER_GRAIN)
+        warp_registers = WARP * REGISTER_GRAIN * ceil_div(registers, REGISTER_GRAIN)
         by_registers = SCHEDULERS * (REGISTERS // SCHEDULERS // warp_registers) // warps
         return min(by_registers, self.resident_blocks(warps * WARP, 1, shared_bytes))
 

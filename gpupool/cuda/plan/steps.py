@@ -209,13 +209,11 @@ class ConvStep(_Filtering):
             POOL_IS_PADDED=self.pool_is_padded,
         )
 
-    def has_tensor_cores(self, gpu: Gpu) -> bool:
-        return gpu.capability >= (75 if self.y.dtype == np.float16 else 80)
-
     def suits_tensor_cores(self, gpu: Gpu) -> bool:
         """Whether the CUDA cores would fall behind the memory, and the tensor cores would do clearly better."""
         is_float64 = self.accumulator.itemsize == 8
-        if not self.has_tensor_cores(gpu) or self.problem.interpolate or (is_float64 and not gpu.has_fast_float64):
+        is_slow = not gpu.has_tensor_cores(self.y.dtype) or (is_float64 and not gpu.has_fast_float64)
+        if is_slow or self.problem.interpolate:
             return False
         is_half = self.y.itemsize == 2
         # Over the CUDA cores, with full instructions. Exact float32 takes two for each product.

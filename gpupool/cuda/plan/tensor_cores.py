@@ -51,7 +51,7 @@ F64 = Math("F64", 8)
 
 def math_of(step: ConvStep, context: Context, float64: bool = False) -> Math:
     """How the tensor cores multiply for a step. Declines one that they cannot take, or that does not suit them."""
-    require(step.has_tensor_cores(context.gpu), "the tensor cores of sm_75 multiply only float16")
+    require(context.gpu.has_tensor_cores(step.y.dtype), "the tensor cores of sm_75 multiply only float16")
     require(not step.problem.interpolate, "it does not interpolate")
     is_float64 = float64 and step.y.dtype == dtypes.FLOAT64
     require(is_float64 or step.accumulator == dtypes.FLOAT32, "it does not sum in float64")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from gpupool.cuda.plan import slices
+from gpupool.cuda.plan import conv_costs, slices
 from gpupool.cuda.plan.conv_direct.arrange import choose_block
 from gpupool.cuda.plan.conv_direct.block import Block, Halo
 from gpupool.cuda.plan.conv_direct.macros import launch_of
@@ -27,9 +27,7 @@ _MOST_SPREAD = 16  # within a plane: a tile holds a result of each phase
 def beats_phases(step: ConvStep, gpu: Gpu) -> bool:
     """Whether one launch for a step with a spread is faster than one for each phase, on whichever cores suit those."""
     _, rows, columns = sorted(axis.spread for axis in step.problem.axes)
-    # Each phase reads the input, and fills only a part of each sector of a channels-first result.
-    traffic = step.problem.spread * step.x.nbytes + (1 if step.channels_last else 3) * step.y.nbytes
-    is_light = step.terms * step.accumulator.itemsize < _LIGHT_PRODUCT_BYTES * traffic
+    is_light = step.terms * step.accumulator.itemsize < _LIGHT_PRODUCT_BYTES * conv_costs.bytes_by_phase(step)
     return rows * columns <= _MOST_SPREAD and (is_light or not step.suits_tensor_cores(gpu))
 
 

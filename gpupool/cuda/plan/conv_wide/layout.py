@@ -7,7 +7,7 @@ from functools import cached_property
 from gpupool.cuda.plan import copy_engine
 from gpupool.cuda.plan.conv_wide import inputs, phases
 from gpupool.cuda.plan.copy_engine import ROW_BYTES
-from gpupool.cuda.plan.gpu import REGISTERS, THREAD_REGISTERS, WARPGROUP, Gpu
+from gpupool.cuda.plan.gpu import REGISTER_GRAIN, REGISTERS, THREAD_REGISTERS, WARPGROUP, Gpu
 from gpupool.cuda.plan.launch import TensorMap, round_up
 from gpupool.cuda.plan.steps import C, ConvStep, D, H, N, W
 from gpupool.cuda.plan.tensor_cores import UNIT_BYTES, Math
@@ -20,7 +20,6 @@ _FEWEST_STAGES = 4  # of which the teams hold two
 _MOST_SUMS = 128
 _BESIDE_SUMS = 48  # registers for addresses and loops
 _LOADER_REGISTERS = 40
-_REGISTER_GRAIN = 8
 
 
 @dataclass(frozen=True)
@@ -134,4 +133,4 @@ class Layout:
 
 
 def _whole_grains(registers: int) -> int:
-    return registers // _REGISTER_GRAIN * _REGISTER_GRAIN
+    return registers // REGISTER_GRAIN * REGISTER_GRAIN

@@ -52,7 +52,7 @@ def rival_clocks(step: ConvStep, how: Math, gpu: Gpu) -> float:
         interleaving = _STACKED_CLOCKS + conv_costs.moving(2 * step.y.nbytes, gpu)
         return interleaving + overlapped((_STACKED_SLOWDOWN * products, streaming), _RIVAL_UNHIDDEN)
     phases = step.problem.spread
-    moving = conv_costs.moving(phases * step.x.nbytes + (1 if step.channels_last else 3) * step.y.nbytes, gpu)
+    moving = conv_costs.moving(conv_costs.bytes_by_phase(step), gpu)
     return phases * (LAUNCH_CLOCKS + _START_CLOCKS) + overlapped((_MMA_SLOWDOWN * products, moving), _RIVAL_UNHIDDEN)
 
 

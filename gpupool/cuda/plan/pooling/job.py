@@ -123,7 +123,7 @@ def forward_job(step: PoolStep, gpu: Gpu) -> Job:
     types = dict(replace(step, problem=problem).reducer_constants())
     if not problem.selects and x.dtype.kind in "biu" and problem.taps << 8 * x.itemsize <= LARGEST_INT:
         types["VALUE"] = "i32"  # exact, and the cheapest
-    halves = problem.selects and dtypes.is_float(x.dtype) and x.itemsize == 2
+    halves = problem.selects and dtypes.is_half(x.dtype)
     if halves and not indices and gpu.capability >= 80 and all(v.vector_width(PIXEL) > 1 for v in (x, y)):
         types |= dict.fromkeys(("INPUT", "OUTPUT", "VALUE"), f"Pair<{type_name(x.dtype)}>")
         x, y = _in_pairs(x), _in_pairs(y)

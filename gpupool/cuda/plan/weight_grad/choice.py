@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic
 
-import numpy as np
-
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Constants, Context, Launch, Tile, constants, require
 from gpupool.cuda.plan.rates import MEMORY_BYTES_A_CLOCK
@@ -56,7 +54,7 @@ class Choice(Generic[Tile]):
 
 
 def require_tensor_cores(step: WeightGradientStep, gpu: Gpu) -> None:
-    require(gpu.capability >= (75 if step.x.dtype == np.float16 else 80), "this GPU's tensor cores lack the dtype")
+    require(gpu.has_tensor_cores(step.x.dtype), "this GPU's tensor cores lack the dtype")
     require(step.x.itemsize < 8 or gpu.has_fast_float64, "this GPU's tensor cores are slow in float64")
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from gpupool import dtypes
 from gpupool.cuda.plan import copy_engine
-from gpupool.cuda.plan.copy_engine import LARGEST_COUNT, ROW_BYTES, ROW_CELLS, THREADS
+from gpupool.cuda.plan.copy_engine import LARGEST_COUNT, ROW_BYTES, ROW_CELLS
 from gpupool.cuda.plan.gpu import Gpu
 from gpupool.cuda.plan.launch import Context, Launch, constants, counted, divider, flatten, require, type_name
 from gpupool.cuda.plan.rates import L2_BYTES_A_CLOCK
-from gpupool.cuda.plan.steps import WeightGradientStep
-from gpupool.cuda.plan.tensor_cores import BF16, F16, UNIT_BYTES
+from gpupool.cuda.plan.steps import C, WeightGradientStep
+from gpupool.cuda.plan.tensor_cores import UNIT_BYTES, math_for
 from gpupool.cuda.plan.weight_grad import mma_tiles, wgmma_tiles
 from gpupool.cuda.plan.weight_grad.choice import choose
 from gpupool.cuda.plan.weight_grad.finish import partial_sums
@@ -19,6 +19,7 @@ from gpupool.cuda.plan.weight_grad.repack import CLEAR_GAIN, repacked
 from gpupool.problem import ceil_div
 from gpupool.views import View
 
+_THREADS = 288  # two warpgroups that multiply, and a warp that starts copies
 _STEP_POSITIONS = 64
 # The tile is chosen for a layer of so many products, and no real batch or plane, so that those cause no compile.
 _NOMINAL_PRODUCTS = 2**34
@@ -76,8 +77,21 @@ def _streaming_clocks(step: WeightGradientStep, context: Context) -> float:
     return min((choice.clocks for choice in (wgmma, mma) if choice), default=math.inf)
 
 
+def _accept(step: WeightGradientStep, gpu: Gpu) -> None:
+    """Declines a layer unless the copy engine can gather its windows."""
+    x, dy = step.x, step.dy
+    require(gpu.capability == 90, "it needs Hopper's copy engine")
+    require(x.dtype == dy.dtype and dy.itemsize == 2, "it takes only 16-bit data")
+    require(step.border == "zeros", "it pads only with zeros")
+    unit = UNIT_BYTES // dy.itemsize
+    is_aligned = all(view.vector_width(C) == unit and view.shape[C] // step.groups % unit == 0 for view in (x, dy))
+    require(is_aligned, "each pixel's channels must be adjacent, in whole and aligned units of 16 bytes")
+    require(max(copy_engine.positions(dy), *x.shape, *dy.shape) < LARGEST_COUNT, "its coordinates have 32 bits")
+    copy_engine.input_map(step.problem, x, 1)
+
+
 def _choose(step: WeightGradientStep, context: Context) -> Tile:
-    copy_engine.accept(step.problem, step.x, step.dy, step.groups, context.gpu)
+    _accept(step, context.gpu)
     is_float = dtypes.is_float(step.x.dtype)
     require(is_float and dtypes.accumulator(step.x.dtype, step.dw.dtype) == dtypes.FLOAT32, "it sums in float32")
     tile = _quickest(step, _TILES, ceil_div(_NOMINAL_PRODUCTS, step.dw.size), context.gpu)
@@ -100,7 +114,7 @@ def _launch(step: WeightGradientStep, tile: Tile, partials: View, gpu: Gpu) -> L
     stages = gpu.shared_bytes // stage_bytes
     shared_bytes = stages * stage_bytes
     macros = constants(
-        MATH=f"Math::{(BF16 if dtypes.is_bfloat16(step.x.dtype) else F16).name}",
+        MATH=f"Math::{math_for(step.x.dtype, step.problem.tf32).name}",
         OUTPUT=type_name(partials.dtype),
         FILTER_BLOCKS=tile.filter_blocks,
         X_PANELS=tile.panels,
@@ -116,7 +130,7 @@ def _launch(step: WeightGradientStep, tile: Tile, partials: View, gpu: Gpu) -> L
     splits = counted(tile.splits, "split")
     summary = f"Hopper copy engine: {tile.filters} filters x {tile.columns} channels and taps, {splits}"
     name, arrays = "weight_grad_wide", (step.x, step.dy, partials)
-    return Launch(f"{name}.cu", name, macros, (blocks,), THREADS, arrays, sizes, shared_bytes, summary, maps)
+    return Launch(f"{name}.cu", name, macros, (blocks,), _THREADS, arrays, sizes, shared_bytes, summary, maps)
 
 
 def _steps(step: WeightGradientStep) -> int:

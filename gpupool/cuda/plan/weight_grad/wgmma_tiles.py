@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gpupool.cuda.plan.gpu import BANK_ROW_BYTES, WARP, WARPGROUP
+from gpupool.cuda.plan.gpu import BANK_ROW_BYTES, THREAD_REGISTERS, WARP, WARPGROUP
 from gpupool.cuda.plan.launch import even_part, round_up
 from gpupool.cuda.plan.tensor_cores import FLUSH_TERMS, Math
 from gpupool.cuda.plan.weight_grad.box import Box, Reading, Sides
@@ -143,7 +143,8 @@ def _weights(outline: Outline, how: Math) -> Iterator[Tile]:
 
 def _holds(outline: Outline, how: Math, tile: Tile) -> bool:
     registers = _registers(how, tile)
-    return registers < 256 and bool(outline.gpu.resident_blocks_of_warps(tile.teams * _TEAM_WARPS, registers, 0))
+    blocks = outline.gpu.resident_blocks_of_warps(tile.teams * _TEAM_WARPS, registers, 0)
+    return registers <= THREAD_REGISTERS and blocks > 0
 
 
 def _with_positions(outline: Outline, how: Math, tile: Tile) -> Iterator[Tile]:
